@@ -1,0 +1,54 @@
+// A conversation to a prompt, through the checkpoint's own Jinja template.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/ids.h"
+#include "core/json.h"
+#include "text/tokenizer.h"
+
+namespace headrace {
+
+// The template sees these values as they are, so join content parts into one string first.
+struct ChatInput {
+  const Json& messages;          // An array of objects.
+  const Json* tools = nullptr;   // An array.
+  const Json* kwargs = nullptr;  // An object: `chat_template_kwargs`.
+  bool add_generation_prompt = true;
+  bool continue_final_message = false;
+  AddSpecialTokens add_special_tokens = AddSpecialTokens::kNo;
+};
+
+struct ChatPrompt {
+  std::string text;
+  // Only the template's own text yields control tokens. Their spelling in a message stays text, and forges no turn.
+  std::vector<Token> tokens;
+};
+
+class ChatTemplate {
+ public:
+  // Takes the template from `file` (--chat-template), else from the checkpoint's folder, which need not have one.
+  // Returns at once, while the worker process starts. The tokenizer must outlive it.
+  ChatTemplate(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+               const std::optional<std::filesystem::path>& file = std::nullopt);
+  ~ChatTemplate();
+  ChatTemplate(const ChatTemplate&) = delete;
+  ChatTemplate& operator=(const ChatTemplate&) = delete;
+
+  // The template's text, if there is one.
+  const std::optional<std::string>& source() const;
+
+  // Thread-safe and blocking, so keep it off the network thread. Throws a RequestError if there is no template, or it
+  // refuses the conversation or passes a limit; a SetupError if the worker cannot run or the template is not Jinja.
+  ChatPrompt render(const ChatInput& input) const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,78 @@
+// Text to token ids and token ids to bytes, id for id with the checkpoint's own tokenizer.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/ids.h"
+
+namespace headrace {
+
+// A token that is found by its spelling before the rest of the text is split.
+struct AddedToken {
+  Token id = 0;
+  std::string text;
+  bool special = false;      // Left out of the output under `skip_special_tokens`.
+  bool strip_left = false;   // Swallows the whitespace before it.
+  bool strip_right = false;  // Swallows the whitespace after it.
+  bool normalized = false;   // Looked for in the normalised text, after the other added tokens.
+
+  // Whether it gives a conversation its structure, so that only a chat template may write it.
+  bool is_control() const;
+};
+
+// A token to which tokenizer_config.json gives a role.
+struct NamedToken {
+  std::string role;  // "bos_token", "eos_token", "pad_token", "unk_token", ...
+  std::string text;
+  Token id = 0;
+};
+
+// Whether to put the tokenizer's own tokens, such as BOS, around the text: the API's `add_special_tokens`.
+enum class AddSpecialTokens : bool { kNo, kYes };
+
+// Immutable, so any number of threads may use one at once.
+class Tokenizer {
+ public:
+  // Reads tiktoken.model or tokenizer.json, and tokenizer_config.json, from a checkpoint's folder.
+  // Throws a SetupError that names the file, and the component if it is one that we do not implement.
+  explicit Tokenizer(const std::filesystem::path& folder);
+  ~Tokenizer();
+  Tokenizer(Tokenizer&&) noexcept;
+  Tokenizer& operator=(Tokenizer&&) noexcept;
+
+  // The spelling of any added token becomes that token. Throws a RequestError for "prompt" unless `text` is UTF-8.
+  std::vector<Token> encode(std::string_view text, AddSpecialTokens add) const;
+
+  // A control token is recognised only at the ascending byte offsets `trusted`; elsewhere its spelling is text.
+  std::vector<Token> encode_trusting(std::string_view text, std::span<const size_t> trusted,
+                                     AddSpecialTokens add) const;
+
+  // One past the largest id. A model's embedding often has more rows.
+  Token size() const;
+
+  // What the token stands for, which may be part of a character. Empty for an id that has no token.
+  std::string_view bytes(Token token) const;
+
+  bool is_special(Token token) const;
+  std::span<const AddedToken> added_tokens() const;
+  std::span<const NamedToken> named_tokens() const;
+
+  // The id for a role such as "eos_token". Generation also stops on the ids that the model's own configs list.
+  std::optional<Token> named(std::string_view role) const;
+
+  // Whether encoding puts a space before the text, which decoding from the start must drop.
+  bool drops_leading_space() const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<const Impl> impl_;
+};
+
+}  // namespace headrace
