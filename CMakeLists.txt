@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+
+set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, Debug or RelWithDebInfo")
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "C++ flags of a release build")
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "CUDA flags of a release build")
+
+project(headrace VERSION 0.1.0 LANGUAGES CXX)
+
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(CMAKE_CUDA_COMPILER)
+  set(found_nvcc ON)
+endif()
+option(HEADRACE_CUDA "Build the CUDA back end" ${found_nvcc})
+option(HEADRACE_TESTS "Build the tests and benchmarks" ON)
+
+include(cmake/compilers.cmake)
+include(cmake/targets.cmake)
+include(cmake/dependencies.cmake)
+
+headrace_bundle(python/headrace/template_worker.py share/headrace/template_worker.py)
+
+add_subdirectory(src)
+if(HEADRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

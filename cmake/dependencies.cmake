@@ -1,0 +1,85 @@
+# Third-party libraries. Unless HEADRACE_DEPENDENCIES names a prefix that has them, the packages in deps/conda.lock
+# are installed into the user's cache, once for each version of the lock.
+
+set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock")
+
+function(install_locked_packages result)
+  set(lock "${PROJECT_SOURCE_DIR}/deps/conda.lock")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${lock}")
+  set(cache "$ENV{XDG_CACHE_HOME}")
+  if(NOT cache)
+    set(cache "$ENV{HOME}/.cache")
+  endif()
+  file(SHA256 "${lock}" digest)
+  string(SUBSTRING ${digest} 0 12 digest)
+  set(prefix "${cache}/headrace/deps-${digest}")
+  set(${result} "${prefix}" PARENT_SCOPE)
+
+  file(LOCK "${prefix}.lock" GUARD FUNCTION)
+  if(EXISTS "${prefix}/complete")
+    return()
+  endif()
+  message(STATUS "Installing deps/conda.lock into ${prefix}")
+  file(REMOVE_RECURSE "${prefix}")
+  file(STRINGS "${lock}" packages)
+  find_program(HEADRACE_MICROMAMBA micromamba REQUIRED)
+  execute_process(COMMAND "${HEADRACE_MICROMAMBA}" create --yes --quiet --no-deps --override-channels
+                          --channel conda-forge --prefix "${prefix}" ${packages} COMMAND_ERROR_IS_FATAL ANY)
+  file(TOUCH "${prefix}/complete")
+endfunction()
+
+# Puts each shared library into lib/ under its soname.
+function(bundle_libraries)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "TARGETS;OPTIONS")
+  foreach(target ${arg_TARGETS})
+    get_target_property(type ${target} TYPE)
+    if(type STREQUAL "SHARED_LIBRARY")
+      get_target_property(configurations ${target} IMPORTED_CONFIGURATIONS)
+      list(GET configurations 0 configuration)
+      get_target_property(file ${target} IMPORTED_LOCATION_${configuration})
+      get_target_property(soname ${target} IMPORTED_SONAME_${configuration})
+      headrace_bundle("${file}" "lib/${soname}" ${arg_OPTIONS})
+    endif()
+  endforeach()
+endfunction()
+
+set(prefix "${HEADRACE_DEPENDENCIES}")
+if(NOT prefix)
+  install_locked_packages(prefix)
+endif()
+list(PREPEND CMAKE_PREFIX_PATH "${prefix}")
+
+# Locations that CMake remembers from another version of the lock would win over the new prefix.
+if(NOT prefix STREQUAL HEADRACE_LAST_PREFIX)
+  foreach(package CLI11 GTest fmt hwy nlohmann_json pcre2 utf8proc)
+    unset(${package}_DIR CACHE)
+  endforeach()
+  set(HEADRACE_LAST_PREFIX "${prefix}" CACHE INTERNAL "")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(fmt CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(pcre2 CONFIG REQUIRED COMPONENTS 8BIT)
+find_package(utf8proc CONFIG REQUIRED)
+# Its package file would ask for zlib and libcurl, which the core library does not use.
+include("${prefix}/lib/cmake/prometheus-cpp/prometheus-cpp-targets.cmake")
+bundle_libraries(TARGETS fmt::fmt hwy::hwy pcre2::pcre2-8-shared prometheus-cpp::core utf8proc::utf8proc)
+
+# Only the headers of these two are used: the system's libcurl is opened at run time.
+foreach(target Boost::headers CURL::headers)
+  add_library(${target} INTERFACE IMPORTED)
+  target_include_directories(${target} INTERFACE "${prefix}/include")
+endforeach()
+
+add_library(spdlog STATIC EXCLUDE_FROM_ALL deps/spdlog.cc)
+add_library(spdlog::spdlog ALIAS spdlog)
+target_compile_definitions(spdlog PUBLIC SPDLOG_COMPILED_LIB SPDLOG_FMT_EXTERNAL)
+target_link_libraries(spdlog PUBLIC fmt::fmt Threads::Threads)
+
+if(HEADRACE_TESTS)
+  find_package(GTest CONFIG REQUIRED)
+  bundle_libraries(TARGETS GTest::gtest GTest::gtest_main GTest::gmock OPTIONS BUILD_ONLY)
+endif()

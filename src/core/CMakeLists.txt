@@ -1,0 +1,3 @@
+headrace_library(core
+  SOURCES error.cc json.cc mapped_file.cc
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
