@@ -1,0 +1,3 @@
+add_subdirectory(attention)
+add_subdirectory(delta_rule)
+add_subdirectory(wide)

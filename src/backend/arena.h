@@ -1,0 +1,27 @@
+// What all back ends decide alike about the cache arena.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace headrace {
+
+struct MemoryBudget {
+  std::string device_name;
+  int64_t available_bytes = 0;  // For weights, scratch and arena together.
+  int64_t weight_bytes = 0;
+  int64_t scratch_bytes = 0;
+  bool is_gpu = false;
+};
+
+// Sizes the arena from what is left, but no larger than all lanes could fill, and settles `max_model_len`. If the model
+// does not fit, throws a SetupError that says how much memory it needs and which flags would help.
+Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget);
+
+// The pages whose contents before `step` mean nothing: KV pages that it starts, and states that it writes unread.
+std::vector<Page> fresh_pages(Step step, const CacheLayout& layout);
+
+}  // namespace headrace

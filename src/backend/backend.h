@@ -1,0 +1,87 @@
+// The seam between the engine and a device.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "backend/sampling.h"
+#include "backend/step.h"
+#include "blocks/cache_layout.h"
+#include "blocks/model.h"
+
+namespace headrace {
+
+enum class Device : uint8_t { kAuto, kCpu, kCuda };
+
+// A test mode. Before each step it fills all scratch, and each page that a row is about to use for the first time,
+// with this byte, which reads as zero, NaN or a huge finite number in fp32 and BF16. Results must not change by a bit.
+enum class Poison : uint8_t { kZero = 0x00, kNan = 0xFF, kHuge = 0x7E };
+
+struct BackendOptions {
+  int max_num_seqs = 256;             // Lanes, and rows in a step.
+  int max_num_batched_tokens = 8192;  // Tokens in a step.
+  // If set, a sequence this long must fit. If not, it is the model's limit or what fits, whichever is less.
+  std::optional<int> max_model_len;
+  double gpu_memory_utilization = 0.9;
+  std::optional<int> pages;  // The arena's size, in place of what memory allows.
+  bool enforce_eager = false;
+  std::optional<Poison> poison;
+  std::function<void(int64_t done, int64_t total)> on_progress;  // Of loading weights; may be empty.
+};
+
+// What a back end has set up.
+struct Capacity {
+  std::string device_name;
+  CacheLayout layout;
+  int pages = 0;  // At least layout.pages_for(max_model_len).
+  int max_model_len = 0;
+  int64_t weight_bytes = 0;
+  int64_t scratch_bytes = 0;
+};
+
+struct HardwareLimits {
+  double read_bytes_per_second = 0;  // Measured.
+  // Dense matrix products, as the maker rates the device; absent where that is not known.
+  std::optional<double> bf16_flops, fp8_flops;
+};
+
+// Runs steps over one prepared model. All calls come from one thread at a time, and take effect in their order.
+// A failure of the device throws; the back end is then of no further use.
+class Backend {
+ public:
+  static constexpr int kMaxStepsInFlight = 2;
+
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual const Capacity& capacity() const = 0;
+
+  // Seats a new or resumed sequence. Penalties count `prompt`, `output`, and each token that the lane draws from now.
+  virtual void bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt,
+                    std::span<const Token> output) = 0;
+
+  // Queues a step. It may return before the step has run.
+  virtual void launch(Step step) = 0;
+
+  // Waits for the oldest step in flight.
+  virtual StepResult collect() = 0;
+
+  // Takes a moment, and changes no cache. No step may be in flight.
+  virtual HardwareLimits measure_limits() = 0;
+};
+
+// kAuto becomes kCuda if the plug-in loads and finds a GPU, and kCpu if not. Throws a SetupError if kCuda is asked for
+// and is not there.
+Device resolve_device(Device device);
+
+// Loads the weights and plans all memory. `model` must outlive the back end. Throws a SetupError for a model that the
+// device cannot run or hold.
+std::unique_ptr<Backend> make_backend(Device device, const Model& model, const BackendOptions& options);
+
+}  // namespace headrace

@@ -1,0 +1,61 @@
+// The attention mixers between their input and output projections. Each call appends the rows' tokens to their pages and
+// attends causally. The unwritten part of a page is undefined. Decoding can be captured in a graph and then serves any
+// context. headrace::LatentAttention and headrace::GroupedAttention have the equations and what a token caches.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/cuda/runtime/views.h"
+
+namespace headrace::cuda {
+
+struct KvCache {
+  Arena arena;
+  int64_t offset = 0;  // Of this block's array in a page, in bytes.
+};
+
+struct LatentAttentionArgs {
+  int heads = 0;
+  float scale = 0;
+  Norm latent_norm;
+  Matrix expand;  // BF16 [heads * 256][512]
+
+  KvCache cache;
+  PerToken<const bf16> queries;     // [heads][192]
+  PerToken<const bf16> compressed;  // [576], before the norm
+  PerToken<bf16> out;               // [heads][128]
+  StepLimits limits;
+  void* workspace = nullptr;  // Sized for `limits`, and undefined on entry.
+};
+
+// Does not grow with limits.context.
+size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits);
+
+void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
+void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
+
+struct GroupedAttentionShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;  // 64 or 128.
+};
+
+struct GroupedAttentionArgs {
+  GroupedAttentionShape shape;
+  float scale = 0;
+  Norm query_norm, key_norm;           // Each is skipped if it has no weight.
+  const float* frequencies = nullptr;  // [head_size / 2]
+
+  KvCache cache;
+  PerToken<const bf16> queries, keys, values;  // As projected.
+  PerToken<bf16> out;                          // [heads][head_size]
+  StepLimits limits;
+  void* workspace = nullptr;  // Sized for `limits`, and undefined on entry.
+};
+
+size_t grouped_attention_workspace_bytes(const GroupedAttentionShape& shape, const StepLimits& limits);
+
+void grouped_attention_decode(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream);
+void grouped_attention_prefill(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream);
+
+}  // namespace headrace::cuda

@@ -1,0 +1,37 @@
+// The delta-rule mixer between its input and output projections: convolution, gates, recurrence and gated norm.
+// headrace::DeltaRule has the equations and the layout of a state page.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/cuda/runtime/views.h"
+
+namespace headrace::cuda {
+
+struct DeltaRuleArgs {
+  int heads = 0;
+  const float* filters = nullptr;         // [query | key | value channels][taps]
+  const bf16* decay_up = nullptr;         // [heads * 128][128]
+  const bf16* gate_up = nullptr;          // [heads * 128][128]
+  const float* decay_bias = nullptr;      // [heads * 128]
+  const float* decay_log_rate = nullptr;  // [heads]
+  Norm head_norm;
+
+  Arena arena;
+  int state_index = 0;  // Which page of a row's state slot is this block's.
+
+  // query | key | value [heads * 128 each] | decay_down [128] | gate_down [128] | beta [heads]
+  PerToken<const bf16> projected;
+  PerToken<bf16> out;         // [heads * 128]
+  void* workspace = nullptr;  // Undefined on entry.
+};
+
+size_t delta_rule_workspace_bytes(int heads, const StepLimits& limits);
+
+// Advances each live row by its one token. Can be captured in a graph.
+void delta_rule_decode(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
+
+// Advances each row by its tokens, of which it has at least one.
+void delta_rule_prefill(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
+
+}  // namespace headrace::cuda

@@ -1,0 +1,49 @@
+// Programmatic dependent launch: every kernel of a step may start while the kernels before it still run.
+//
+// A kernel calls let_next_kernel_start() early, loads what is constant during the step (weights, the step's rows,
+// caches as earlier steps left them), and calls wait_for_earlier_kernels() before it reads anything else or writes
+// anything at all. A grid must not end without having waited, or the next one's wait would not cover the kernels
+// before it. What earlier kernels wrote must not be read through __ldg or a const __restrict__ pointer, because such
+// loads may be moved ahead of the wait.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <source_location>
+
+#include "backend/cuda/runtime/check.h"
+
+namespace headrace::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+__device__ inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;  // Blocks along x.
+  std::source_location where = std::source_location::current();
+};
+
+// An empty grid launches nothing.
+template <typename... Parameters>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
+            const std::type_identity_t<Parameters>&... arguments) {
+  if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
+  if (shape.shared_bytes > 32 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes), shape.where);
+  }
+  cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, attributes,
+                                  shape.cluster > 1 ? 2U : 1U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), shape.where);
+}
+
+}  // namespace headrace::cuda

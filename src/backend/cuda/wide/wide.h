@@ -1,0 +1,46 @@
+// Matrix products for steps of many tokens, on Hopper's warpgroup tensor cores. Against an FP8 matrix the activations are
+// quantised too, with a scale for each token and 128 channels. Everything here can be captured in a graph.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/cuda/runtime/views.h"
+
+namespace headrace::cuda::wide {
+
+struct Context {
+  TokenCount tokens;
+  void* workspace = nullptr;  // Undefined on entry, and large enough for tokens.padded or any greater count.
+  cudaStream_t stream = nullptr;
+};
+
+// The residual stream, and the norm through which a block reads it.
+struct Stream {
+  PerToken<float> residual;
+  int hidden = 0;  // A multiple of 64.
+  Norm norm;
+};
+
+// For any call below with this matrix or these weights, and up to `tokens` tokens.
+size_t workspace_bytes(const Matrix& matrix, int tokens);
+size_t workspace_bytes(const Mlp& mlp, int tokens);
+size_t workspace_bytes(const ExpertWeights& experts, int tokens);
+
+// out = matrix(norm(residual)), for all of the matrix's rows, padding included.
+void project(const Matrix& matrix, const Stream& in, PerToken<bf16> out, const Context& context);
+void project(const Matrix& matrix, const Stream& in, PerToken<float> out, const Context& context);
+
+// out = matrix(in) for a BF16 matrix. Needs no workspace.
+void multiply(const Matrix& matrix, PerToken<const bf16> in, PerToken<bf16> out, const Context& context);
+
+// residual += matrix(in)
+void add_projection(const Matrix& matrix, PerToken<const bf16> in, const Stream& out, const Context& context);
+
+// residual += mlp(norm(residual))
+void add_mlp(const Mlp& mlp, const Stream& stream, const Context& context);
+
+// residual += experts(norm(residual)), summed in a fixed order. Adds to *distinct_experts how many routed experts got a
+// token.
+void add_experts(const ExpertWeights& experts, const Stream& stream, int* distinct_experts, const Context& context);
+
+}  // namespace headrace::cuda::wide

@@ -1,0 +1,27 @@
+// The least work that a step can take, from which benchmarks derive the hardware's limit.
+#pragma once
+
+#include <cstdint>
+
+#include "blocks/model.h"
+
+namespace headrace {
+
+// The bytes that one decoding step must move: every weight once, but of the routed experts only `distinct_experts` in
+// each block and of the embedding nothing; each stream's KV; and each stream's state, read and written.
+double decode_bytes(const Model& model, int streams, int context, double distinct_experts);
+
+// The arithmetic of one prompt, by the type in which its products can run.
+struct PrefillFlops {
+  double bf16 = 0;
+  double fp8 = 0;
+};
+
+PrefillFlops prefill_flops(const Model& model, int tokens);
+
+int count_expert_blocks(const Model& model);
+
+// How many of a block's routed experts `tokens` tokens reach under uniform routing; 0 for a dense model.
+double expected_distinct_experts(const Model& model, int tokens);
+
+}  // namespace headrace

@@ -1,0 +1,20 @@
+// The kinds of index that cross the engine. Those that are easy to confuse are distinct types.
+#pragma once
+
+#include <cstdint>
+
+namespace headrace {
+
+// An index into the vocabulary. No sentinel is ever a token.
+using Token = int32_t;
+
+// One unit of the cache arena. It holds either the KV of a run of tokens or one layer's recurrent state.
+enum class Page : int32_t {};
+
+// A running sequence's seat in the back end, below `max_num_seqs`. It holds the sampler's state and the last token.
+enum class Lane : int32_t {};
+
+constexpr int32_t index_of(Page page) { return static_cast<int32_t>(page); }
+constexpr int32_t index_of(Lane lane) { return static_cast<int32_t>(lane); }
+
+}  // namespace headrace

@@ -1,0 +1,86 @@
+// Turns token prompts into streams of tokens: the scheduler and a back end, driven by a thread of their own.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/sampling.h"
+#include "blocks/model.h"
+#include "core/ids.h"
+
+namespace headrace {
+
+// One sequence to generate. It has been validated: its tokens are in the vocabulary, its settings are in range, its
+// prompt is not empty, and the prompt and `max_tokens` together fit `max_model_len`.
+struct Generation {
+  std::vector<Token> prompt;
+  int max_tokens = 16;             // With 0, the prompt is only scored.
+  std::vector<Token> stop_tokens;  // The end tokens too, unless they are to be ignored.
+  Sampling sampling;
+  std::optional<int> logprobs;         // How many top logprobs come with each drawn token.
+  std::optional<int> prompt_logprobs;  // The same, for each token of the prompt but the first.
+};
+
+enum class FinishReason : uint8_t {
+  kStop,       // The last token is a stop token.
+  kLength,     // `max_tokens` were drawn.
+  kNonFinite,  // The model's values overflowed for this sequence.
+  kFailed,     // The device failed, or the engine is stopping.
+};
+
+enum class SequenceId : uint64_t {};
+
+// What one step added to one sequence.
+struct Progress {
+  SequenceId sequence{};
+  std::vector<ScoredToken> prompt;  // All prompt logprobs at once, in the sequence's first Progress.
+  std::vector<ScoredToken> tokens;
+  std::optional<FinishReason> finish;  // If set, no more follows.
+};
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int pages_in_use = 0;
+  int64_t prompt_tokens = 0;
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t steps = 0;
+  int64_t decode_steps = 0;             // Steps with only decoding rows.
+  int64_t decode_distinct_experts = 0;  // StepResult::distinct_experts, summed over those steps.
+  bool failed = false;                  // The back end threw, and the engine serves no more.
+};
+
+// Every method is thread-safe, and none but measure_limits waits for a step.
+class Engine {
+ public:
+  // Called on the engine's thread, at most once a step, with the progress of all sequences. It must not block.
+  using Listener = std::function<void(std::vector<Progress>)>;
+
+  // `options` are those that `backend` was made with.
+  Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  SequenceId submit(Generation generation);
+
+  // Valid at any time, and more than once. Progress that was already on its way may still arrive.
+  void cancel(SequenceId sequence);
+
+  const Capacity& capacity() const;
+  EngineStats stats() const;
+
+  // Runs Backend::measure_limits between two steps.
+  HardwareLimits measure_limits();
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace headrace
