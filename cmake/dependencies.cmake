@@ -21,10 +21,16 @@ function(install_locked_packages result)
   endif()
   message(STATUS "Installing deps/conda.lock into ${prefix}")
   file(REMOVE_RECURSE "${prefix}")
-  file(STRINGS "${lock}" packages)
-  find_program(HEADRACE_MICROMAMBA micromamba REQUIRED)
-  execute_process(COMMAND "${HEADRACE_MICROMAMBA}" create --yes --quiet --no-deps --override-channels
-                          --channel conda-forge --prefix "${prefix}" ${packages} COMMAND_ERROR_IS_FATAL ANY)
+  find_program(HEADRACE_MICROMAMBA micromamba)
+  if(HEADRACE_MICROMAMBA)
+    file(STRINGS "${lock}" packages)
+    execute_process(COMMAND "${HEADRACE_MICROMAMBA}" create --yes --quiet --no-deps --override-channels
+                            --channel conda-forge --prefix "${prefix}" ${packages} COMMAND_ERROR_IS_FATAL ANY)
+  else()
+    find_package(Python REQUIRED)
+    execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/deps/install_conda_lock.py" "${lock}"
+                            "${prefix}" COMMAND_ERROR_IS_FATAL ANY)
+  endif()
   file(TOUCH "${prefix}/complete")
 endfunction()
 

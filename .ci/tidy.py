@@ -1,0 +1,67 @@
+"""Usage: tidy.py BUILD CACHE FILES... Runs clang-tidy from the project's folder, skipping files known to be clean.
+
+A clean result is remembered under a hash of the tool, its settings, the compiler flags, and the content of the file
+and of the project's headers that it includes. The hash leaves out where the project is, so checkouts share results.
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+CLANG_TIDY = "clang-tidy-19"
+
+
+def compile_commands(build: Path) -> dict[str, list[str]]:
+    """Maps each source to its compiler and flags, with the project's paths made relative."""
+    commands = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        words = shlex.split(entry["command"])
+        flags = [word.replace(f"{Path.cwd()}/", "") for word in words[: words.index("-o")]]
+        commands[os.path.relpath(entry["file"])] = flags
+    return commands
+
+
+def fingerprint(file: str, command: list[str], tool: bytes) -> str:
+    rule = subprocess.run([*command, "-MM", file], capture_output=True, text=True, check=False).stdout
+    inputs = [file, *rule.replace("\\\n", " ").split()[1:]]
+    settings = [folder / ".clang-tidy" for folder in Path(file).parents]
+    digest = hashlib.sha256(tool + shlex.join([*command, *inputs]).encode())
+    for path in [*map(Path, inputs), *filter(Path.exists, settings)]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def is_clean(file: str, command: list[str] | None, tool: bytes, cache: Path) -> bool:
+    if command is None:
+        print(f"{file}: no target of this build compiles it", flush=True)
+        return False
+    record = cache / fingerprint(file, command, tool)
+    if record.exists():
+        return True
+    result = subprocess.run(
+        [CLANG_TIDY, "--quiet", file, "--", *command[1:]], capture_output=True, text=True, check=False
+    )
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+        return False
+    record.touch()
+    return True
+
+
+def main() -> int:
+    build, cache, *files = sys.argv[1:]
+    Path(cache).mkdir(parents=True, exist_ok=True)
+    commands = compile_commands(Path(build))
+    tool = subprocess.check_output([CLANG_TIDY, "--version"]).splitlines()[0]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda file: is_clean(file, commands.get(file), tool, Path(cache)), files))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The Python parts of Headrace: its launcher and its chat template worker."""
