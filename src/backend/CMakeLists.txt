@@ -1,0 +1,2 @@
+headrace_library(arena SOURCES arena.cc PUBLIC headrace_blocks headrace_core)
+headrace_library(backend SOURCES backend.cc PUBLIC headrace_arena PRIVATE spdlog::spdlog ${CMAKE_DL_LIBS})

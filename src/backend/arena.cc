@@ -1,0 +1,110 @@
+#include "backend/arena.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/overloaded.h"
+
+namespace headrace {
+namespace {
+
+std::string in_gib(int64_t bytes) {
+  const double gib = static_cast<double>(bytes) / (1 << 30);
+  return fmt::format("{:.{}f} GiB", gib, gib < 1 ? 3 : 1);
+}
+
+bool is_quantized(const Model& model) {
+  const auto output_format = Overloaded{
+      [](const FeedForward& block) { return block.mlp.down.format; },
+      [](const Experts& block) { return block.routed.front().down.format; },
+      [](const auto& block) { return block.output.format; },
+  };
+  return std::ranges::any_of(
+      model.blocks, [&](const Block& block) { return std::visit(output_format, block) == WeightFormat::kFp8Block; });
+}
+
+// The longest sequence that this many pages hold.
+int64_t tokens_in(int64_t pages, const CacheLayout& layout) {
+  return std::max<int64_t>(pages - layout.state_pages, 0) * layout.page_tokens;
+}
+
+int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) {
+  return std::max<int64_t>(budget.available_bytes - budget.weight_bytes - budget.scratch_bytes, 0) / layout.page_bytes;
+}
+
+[[noreturn]] void refuse_for_memory(const Model& model, const BackendOptions& options, const MemoryBudget& budget,
+                                    const CacheLayout& layout, int64_t needed_pages) {
+  const int64_t cache_bytes = needed_pages * layout.page_bytes;
+  const int64_t needed = budget.weight_bytes + budget.scratch_bytes + cache_bytes;
+  const int64_t shortfall = needed - budget.available_bytes;
+  const int64_t fitting_pages = affordable_pages(budget, layout);
+  const int64_t fitting_tokens = tokens_in(fitting_pages, layout);
+
+  std::vector<std::string> remedies;
+  if (!is_quantized(model) && shortfall < budget.weight_bytes) remedies.emplace_back("--quantization fp8");
+  if (fitting_tokens > 0) {
+    remedies.push_back(options.pages ? fmt::format("--num-gpu-blocks-override {} or less", fitting_pages)
+                                     : fmt::format("--max-model-len {} or less", fitting_tokens));
+  }
+  if (budget.is_gpu &&
+      static_cast<double>(needed) * options.gpu_memory_utilization < static_cast<double>(budget.available_bytes)) {
+    remedies.push_back(fmt::format("--gpu-memory-utilization above {}", options.gpu_memory_utilization));
+  }
+  if (shortfall < budget.scratch_bytes) remedies.emplace_back("a lower --max-num-batched-tokens or --max-num-seqs");
+
+  throw SetupError(fmt::format(
+      "The model does not fit on {}: it needs {} ({} of weights, {} of scratch, {} of cache) and {} is available. {}",
+      budget.device_name, in_gib(needed), in_gib(budget.weight_bytes), in_gib(budget.scratch_bytes),
+      in_gib(cache_bytes), in_gib(std::max<int64_t>(budget.available_bytes, 0)),
+      remedies.empty() ? "Use a device with more free memory, or a smaller model."
+                       : fmt::format("Try {}.", fmt::join(remedies, ", or "))));
+}
+
+}  // namespace
+
+Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget) {
+  if (options.max_model_len > model.max_positions) {
+    throw SetupError(fmt::format("--max-model-len {} is more than the {} positions that the checkpoint declares.",
+                                 *options.max_model_len, model.max_positions));
+  }
+  const CacheLayout layout = lay_out_cache(model);
+  const int shortest = options.max_model_len.value_or(1);
+  const int64_t least_pages = layout.pages_for(shortest);
+  if (options.pages && *options.pages < least_pages) {
+    throw SetupError(fmt::format("--num-gpu-blocks-override {} is too few: a sequence of length {} needs {} blocks.{}",
+                                 *options.pages, shortest, least_pages,
+                                 options.max_model_len ? " Raise it, or lower --max-model-len." : ""));
+  }
+  const int64_t needed_pages = options.pages ? *options.pages : least_pages;
+  const int64_t affordable = affordable_pages(budget, layout);
+  if (affordable < needed_pages) refuse_for_memory(model, options, budget, layout, needed_pages);
+
+  const int longest = options.max_model_len.value_or(model.max_positions);
+  const int64_t fillable = options.max_num_seqs * layout.pages_for(longest);
+  const int pages = options.pages.value_or(
+      static_cast<int>(std::min<int64_t>({affordable, fillable, std::numeric_limits<int>::max()})));
+  return {.device_name = budget.device_name,
+          .layout = layout,
+          .pages = pages,
+          .max_model_len = static_cast<int>(std::min<int64_t>(longest, tokens_in(pages, layout))),
+          .weight_bytes = budget.weight_bytes,
+          .scratch_bytes = budget.scratch_bytes};
+}
+
+std::vector<Page> fresh_pages(Step step, const CacheLayout& layout) {
+  std::vector<Page> fresh;
+  for (const Row& row : step) {
+    const int end = ceil_div(row.position + row.token_count(), layout.page_tokens);
+    for (int page = ceil_div(row.position, layout.page_tokens); page < end; ++page) fresh.push_back(row.kv_pages[page]);
+    for (const Page page : row.write_state) {
+      if (std::ranges::find(row.read_state, page) == row.read_state.end()) fresh.push_back(page);
+    }
+  }
+  return fresh;
+}
+
+}  // namespace headrace
