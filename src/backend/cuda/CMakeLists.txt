@@ -1,4 +1,4 @@
-headrace_library(cuda_runtime SOURCES runtime/check.cc PUBLIC headrace_core CUDA::cudart_static)
+headrace_library(cuda_runtime SOURCES runtime/check.cc runtime/tensor_map.cc PUBLIC headrace_core CUDA::cudart_static)
 
 add_subdirectory(attention)
 add_subdirectory(delta_rule)
