@@ -1,6 +1,7 @@
 // A conversation to a prompt, through the checkpoint's own Jinja template.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -34,7 +35,8 @@ class ChatTemplate {
   // Takes the template from `file` (--chat-template), else from the checkpoint's folder, which need not have one.
   // Returns at once, while the worker process starts. The tokenizer must outlive it.
   ChatTemplate(const std::filesystem::path& folder, const Tokenizer& tokenizer,
-               const std::optional<std::filesystem::path>& file = std::nullopt);
+               const std::optional<std::filesystem::path>& file = std::nullopt,
+               std::chrono::milliseconds time_limit = std::chrono::seconds(10));
   ~ChatTemplate();
   ChatTemplate(const ChatTemplate&) = delete;
   ChatTemplate& operator=(const ChatTemplate&) = delete;

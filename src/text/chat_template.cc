@@ -1,0 +1,175 @@
+#include "text/chat_template.h"
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <future>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+#include "core/error.h"
+#include "core/mapped_file.h"
+#include "text/unicode.h"
+#include "text/worker_process.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::seconds kStartLimit{60};
+
+struct Sources {
+  std::optional<std::string> standard;
+  std::optional<std::string> for_tools;  // A few checkpoints have a second template, for requests with tools.
+};
+
+std::string read_template_file(const fs::path& path) {
+  const MappedFile file(path);
+  std::string_view text = file.text();
+  if (!is_utf8(text)) throw SetupError(fmt::format("{} is not UTF-8 text", path.string()));
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  return std::string(text);
+}
+
+// A `chat_template` field holds one template, or a list of named ones.
+Sources read_template_field(const fs::path& path) {
+  if (!fs::exists(path)) return {};
+  try {
+    const SortedJson field = read_json_file(path).value("chat_template", SortedJson());
+    if (field.is_string()) return {.standard = field.get<std::string>()};
+    Sources sources;
+    for (const SortedJson& entry : field) {
+      if (entry.at("name") == "default") sources.standard = entry.at("template").get<std::string>();
+      if (entry.at("name") == "tool_use") sources.for_tools = entry.at("template").get<std::string>();
+    }
+    return sources;
+  } catch (const SortedJson::exception&) {
+    throw SetupError(fmt::format("chat_template in {} should be a string or a list of named templates", path.string()));
+  }
+}
+
+Sources find_sources(const fs::path& folder) {
+  if (const fs::path file = folder / "chat_template.jinja"; fs::exists(file)) {
+    Sources sources{.standard = read_template_file(file)};
+    const fs::path for_tools = folder / "additional_chat_templates/tool_use.jinja";
+    if (fs::exists(for_tools)) sources.for_tools = read_template_file(for_tools);
+    return sources;
+  }
+  const Sources sources = read_template_field(folder / "chat_template.json");
+  return sources.standard ? sources : read_template_field(folder / "tokenizer_config.json");
+}
+
+// The worker's first line. template_worker.py describes the protocol.
+std::string setup_line(const Sources& sources, const Tokenizer& tokenizer, std::chrono::milliseconds time_limit) {
+  Json setup{{"template", sources.standard.value_or("")},
+             {"tool_template", sources.for_tools ? Json(*sources.for_tools) : Json()},
+             {"controls", Json::array()},
+             {"named_tokens", Json::object()},
+             {"seconds", std::chrono::duration<double>(time_limit).count()}};
+  for (const AddedToken& token : tokenizer.added_tokens()) {
+    if (token.is_control()) setup["controls"].push_back(token.text);
+  }
+  for (const NamedToken& token : tokenizer.named_tokens()) setup["named_tokens"][token.role] = token.text;
+  return setup.dump();
+}
+
+std::string request_line(const ChatInput& input) {
+  const auto dump = [](const Json* value) { return value != nullptr ? value->dump() : "null"; };
+  return fmt::format(R"({{"messages":{},"tools":{},"kwargs":{},"add_generation_prompt":{},"continue":{}}})",
+                     input.messages.dump(), dump(input.tools), dump(input.kwargs), input.add_generation_prompt,
+                     input.continue_final_message);
+}
+
+std::unique_ptr<WorkerProcess> start_worker(const std::string& setup) {
+  const char* chosen = std::getenv("HEADRACE_PYTHON");  // NOLINT(concurrency-mt-unsafe): nothing sets variables.
+  const std::string python = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
+  const fs::path script = fs::canonical("/proc/self/exe").parent_path() / "../share/headrace/template_worker.py";
+  const auto failure = [&](std::string_view cause) {
+    return SetupError(fmt::format(
+        "chat templates need Python with Jinja2, and {} {}; install jinja2, or name another Python in HEADRACE_PYTHON",
+        python, cause));
+  };
+
+  std::unique_ptr<WorkerProcess> worker;
+  try {
+    worker = std::make_unique<WorkerProcess>(std::vector{python, script.string()});
+  } catch (const std::system_error& error) {
+    throw failure(fmt::format("cannot be run ({})", error.code().message()));
+  }
+  const Json answer = Json::parse(worker->ask(setup, Clock::now() + kStartLimit).value_or(""), nullptr, false);
+  if (!answer.is_object()) throw failure("did not start the template worker");
+  if (answer.contains("error")) {
+    throw SetupError(fmt::format("the chat template is not valid Jinja: {}; pass another with --chat-template",
+                                 answer["error"].get<std::string>()));
+  }
+  return worker;
+}
+
+}  // namespace
+
+struct ChatTemplate::Impl {
+  Json ask(std::string request) {
+    const std::scoped_lock lock(mutex);
+    if (starting.valid()) worker = starting.get();
+    if (!worker || worker->has_exited()) worker = start_worker(setup);
+
+    const Clock::time_point deadline = Clock::now() + time_limit;
+    if (const auto answer = worker->ask(std::move(request), deadline)) return Json::parse(*answer);
+    worker.reset();
+    start_in_background();
+    if (Clock::now() < deadline) throw RequestError("messages", "the chat template crashed on this conversation");
+    throw RequestError("messages", fmt::format("the chat template took longer than {} ms", time_limit.count()));
+  }
+
+  void start_in_background() { starting = std::async(std::launch::async, start_worker, setup); }
+
+  const Tokenizer* tokenizer = nullptr;
+  std::chrono::milliseconds time_limit{};
+  std::optional<std::string> source;
+  std::string setup;
+
+  std::mutex mutex;  // Guards the two below: the worker renders one conversation at a time.
+  std::future<std::unique_ptr<WorkerProcess>> starting;
+  std::unique_ptr<WorkerProcess> worker;
+};
+
+ChatTemplate::ChatTemplate(const fs::path& folder, const Tokenizer& tokenizer, const std::optional<fs::path>& file,
+                           std::chrono::milliseconds time_limit)
+    : impl_(std::make_unique<Impl>()) {
+  const Sources sources = file ? Sources{.standard = read_template_file(*file)} : find_sources(folder);
+  impl_->tokenizer = &tokenizer;
+  impl_->time_limit = time_limit;
+  impl_->source = sources.standard;
+  if (!sources.standard) return;
+  impl_->setup = setup_line(sources, tokenizer, time_limit);
+  impl_->start_in_background();
+}
+
+ChatTemplate::~ChatTemplate() = default;
+
+const std::optional<std::string>& ChatTemplate::source() const { return impl_->source; }
+
+ChatPrompt ChatTemplate::render(const ChatInput& input) const {
+  if (!impl_->source) {
+    throw RequestError("messages",
+                       "this model has no chat template; use /v1/completions, or serve it with --chat-template");
+  }
+  const Json answer = impl_->ask(request_line(input));
+  if (answer.contains("error")) {
+    throw RequestError(answer.at("field").get<std::string>(), answer["error"].get<std::string>());
+  }
+
+  ChatPrompt prompt;
+  std::vector<size_t> trusted;
+  for (const Json& part : answer.at("parts")) {
+    prompt.text += part.get_ref<const std::string&>();
+    trusted.push_back(prompt.text.size());
+  }
+  prompt.tokens = impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens);
+  return prompt;
+}
+
+}  // namespace headrace

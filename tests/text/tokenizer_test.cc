@@ -1,0 +1,103 @@
+// Agreement with the reference tokenizers is tested in e2e/test_tokenizer.py.
+#include "text/tokenizer.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "core/error.h"
+#include "text/tiny_tokenizer.h"
+#include "text/unicode.h"
+
+namespace headrace {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr AddSpecialTokens kPlain = AddSpecialTokens::kNo;
+
+Tokenizer tiny(std::string_view patch = "{}") { return Tokenizer(TinyTokenizerFolder(patch).path()); }
+
+std::string repeated(std::string_view text, int times) {
+  std::string result;
+  for (int count = 0; count < times; ++count) result += text;
+  return result;
+}
+
+TEST(Tokenizer, MergesByRankAndThenFromTheLeft) {
+  EXPECT_THAT(tiny().encode("aab", kPlain), ElementsAre(kA, kAb));
+  EXPECT_THAT(tiny().encode("aaa", kPlain), ElementsAre(kAa, kA));
+}
+
+TEST(Tokenizer, AddsItsOwnTokensOnlyWhenAsked) {
+  EXPECT_THAT(tiny().encode("b", AddSpecialTokens::kYes), ElementsAre(kStart, kB));
+  EXPECT_THAT(tiny().encode("", kPlain), ElementsAre());
+}
+
+TEST(Tokenizer, KnowsTheRolesInItsConfig) {
+  EXPECT_EQ(tiny().named("bos_token"), kStart);
+  EXPECT_EQ(tiny().named("pad_token"), std::nullopt);
+}
+
+TEST(Tokenizer, ReadsControlTokensOnlyWhereTrusted) {
+  const std::array<size_t, 1> trusted{3};
+  EXPECT_THAT(tiny().encode_trusting("<s><s><think><|end|>", trusted, kPlain),
+              ElementsAre('<', 's', '>', kStart, kThink, '<', '|', 'e', 'n', 'd', '|', '>'));
+}
+
+TEST(Tokenizer, MergesNeverReachAControlToken) {
+  const Tokenizer tokenizer =
+      tiny(R"({"added_tokens": [{"id": 258, "content": "ab", "special": true, "normalized": true}],
+               "post_processor": null, "model": {"ignore_merges": true}})");
+  EXPECT_THAT(tokenizer.encode("ab", kPlain), ElementsAre(kAb));
+  EXPECT_THAT(tokenizer.encode_trusting("ab", {}, kPlain), ElementsAre(kA, kB));
+}
+
+// These two would take hours at a quadratic cost.
+TEST(Tokenizer, EncodesALongRunOfOneCharacter) {
+  EXPECT_EQ(tiny().encode(repeated("a", 400'000), kPlain), std::vector<Token>(200'000, kAa));
+}
+
+TEST(Unicode, OrdersALongRunOfCombiningMarks) {
+  EXPECT_TRUE(to_nfc("e" + repeated("\u0301\u0316", 200'000)) ==
+              "\u00E9" + repeated("\u0316", 200'000) + repeated("\u0301", 199'999));
+}
+
+TEST(Tokenizer, RefusesTextThatIsNotUtf8) { EXPECT_THROW(tiny().encode("\xC3(", kPlain), RequestError); }
+
+TEST(Tokenizer, NamesWhatItCannotFollow) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {R"({"normalizer": {"type": "Lowercase"}})", "Lowercase"},
+      {R"({"pre_tokenizer": {"type": "Whitespace"}})", "Whitespace"},
+      {R"({"pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "(a"}}})", "(a"},
+      {R"({"post_processor": {"type": "BertProcessing"}})", "BertProcessing"},
+      {R"({"decoder": {"type": "CTC"}})", "CTC"},
+      {R"({"model": {"type": "Unigram"}})", "Unigram"},
+      {R"({"model": {"dropout": 0.1}})", "dropout"},
+      {R"({"model": {"merges": ["b b"]}})", "b b"},
+      {R"({"model": {"vocab": {"c": -1}}})", "-1"},
+      {R"({"model": {"vocab": null}})", "vocab"}};
+  for (const auto& entry : cases) {
+    EXPECT_THAT([&] { tiny(entry.first); },
+                ThrowsMessage<SetupError>(AllOf(HasSubstr("tokenizer.json"), HasSubstr(entry.second))));
+  }
+}
+
+TEST(Tokenizer, NamesTheBadLineOfARankFile) {
+  const TinyTokenizerFolder folder;
+  folder.write("tiktoken.model", "IQ== 0\r\nIg== 7\r\n");
+  EXPECT_THAT([&] { return Tokenizer(folder.path()); }, ThrowsMessage<SetupError>(HasSubstr("tiktoken.model: line 2")));
+}
+
+TEST(Tokenizer, SaysWhatToDoWithoutItsFiles) {
+  const TinyTokenizerFolder folder;
+  std::filesystem::remove(folder.path() / "tokenizer.json");
+  EXPECT_THAT([&] { return Tokenizer(folder.path()); }, ThrowsMessage<SetupError>(HasSubstr("--skip-tokenizer-init")));
+}
+
+}  // namespace
+}  // namespace headrace
