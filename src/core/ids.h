@@ -14,6 +14,9 @@ enum class Page : int32_t {};
 // A running sequence's seat in the back end, below `max_num_seqs`. It holds the sampler's state and the last token.
 enum class Lane : int32_t {};
 
+// Names a sequence for its whole life, and is never used again. A later sequence has a larger id.
+enum class SequenceId : uint64_t {};
+
 constexpr int32_t index_of(Page page) { return static_cast<int32_t>(page); }
 constexpr int32_t index_of(Lane lane) { return static_cast<int32_t>(lane); }
 

@@ -32,8 +32,6 @@ enum class FinishReason : uint8_t {
   kFailed,     // The device failed, or the engine is stopping.
 };
 
-enum class SequenceId : uint64_t {};
-
 // What one step added to one sequence.
 struct Progress {
   SequenceId sequence{};
@@ -52,7 +50,8 @@ struct EngineStats {
   int64_t steps = 0;
   int64_t decode_steps = 0;             // Steps with only decoding rows.
   int64_t decode_distinct_experts = 0;  // StepResult::distinct_experts, summed over those steps.
-  bool failed = false;                  // The back end threw, and the engine serves no more.
+  double step_seconds = 0;  // How long the present step has taken so far. It grows without end if the device hangs.
+  bool failed = false;      // The back end threw, and the engine serves no more.
 };
 
 // Every method is thread-safe, and none but measure_limits waits for a step.

@@ -1,0 +1,157 @@
+#include "engine/engine.h"
+
+#include <spdlog/spdlog.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <thread>
+#include <utility>
+
+#include "engine/pipeline.h"
+
+namespace headrace {
+
+// Other threads leave their wishes in a mailbox, which the engine's thread empties between steps.
+class Engine::Loop {
+ public:
+  Loop(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener)
+      : backend_(std::move(backend)),
+        capacity_(backend_->capacity()),
+        listener_(std::move(listener)),
+        pipeline_(*backend_, options),
+        thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+  SequenceId submit(Generation generation) {
+    const std::scoped_lock lock(mutex_);
+    const SequenceId id{next_id_++};
+    submitted_.emplace_back(id, std::move(generation));
+    mail_arrived_.notify_one();
+    return id;
+  }
+
+  void cancel(SequenceId id) {
+    const std::scoped_lock lock(mutex_);
+    cancelled_.push_back(id);
+  }
+
+  HardwareLimits measure_limits() {
+    std::unique_lock lock(mutex_);
+    std::future<HardwareLimits> limits = measurements_.emplace_back().get_future();
+    mail_arrived_.notify_one();
+    lock.unlock();
+    return limits.get();
+  }
+
+  const Capacity& capacity() const { return capacity_; }
+
+  EngineStats stats() const {
+    const std::scoped_lock lock(mutex_);
+    EngineStats stats = stats_;
+    stats.waiting += static_cast<int>(submitted_.size());
+    if (busy_since_) stats.step_seconds = std::chrono::duration<double>(Clock::now() - *busy_since_).count();
+    return stats;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Measurements = std::vector<std::promise<HardwareLimits>>;
+
+  void run(const std::stop_token& stop) {
+    for (bool stopping = false; !stopping || has_work();) {
+      stopping = stop.stop_requested();
+      Measurements measurements = read_mail(stop);
+      if (stopping) report(pipeline_.abandon());
+      try {
+        if (!failure_) advance(measurements);
+      } catch (const std::exception& error) {
+        spdlog::critical("The device failed, so no more requests can be served: {}", error.what());
+        failure_ = std::current_exception();
+      }
+      if (failure_) {
+        report(pipeline_.abandon());
+        for (auto& measurement : measurements) measurement.set_exception(failure_);
+      }
+    }
+  }
+
+  bool has_work() const { return !failure_ && !pipeline_.idle(); }
+
+  // Sleeps while there is no work.
+  Measurements read_mail(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    if (!has_work()) {
+      mail_arrived_.wait(lock, stop, [&] { return !submitted_.empty() || !measurements_.empty(); });
+    }
+    for (auto& [id, generation] : submitted_) pipeline_.add(id, std::move(generation));
+    for (const SequenceId id : cancelled_) pipeline_.cancel(id);
+    submitted_.clear();
+    cancelled_.clear();
+    update_stats();
+    return std::exchange(measurements_, {});
+  }
+
+  void advance(Measurements& measurements) {
+    for (; !measurements.empty(); measurements.pop_back()) {
+      while (pipeline_.in_flight()) report(pipeline_.collect_step());
+      measurements.back().set_value(backend_->measure_limits());
+    }
+    pipeline_.launch_steps();
+    publish_stats();
+    if (pipeline_.in_flight()) report(pipeline_.collect_step());
+  }
+
+  // The statistics go first, so that whoever has heard of a token finds it counted.
+  void report(std::vector<Progress> news) {
+    publish_stats();
+    if (!news.empty()) listener_(std::move(news));
+  }
+
+  void publish_stats() {
+    const std::scoped_lock lock(mutex_);
+    update_stats();
+  }
+
+  void update_stats() {
+    stats_ = pipeline_.stats();
+    stats_.failed = failure_ != nullptr;
+    busy_since_ = has_work() ? std::optional(Clock::now()) : std::nullopt;
+  }
+
+  const std::unique_ptr<Backend> backend_;
+  const Capacity capacity_;
+  const Listener listener_;
+
+  // Only the engine's thread uses these.
+  Pipeline pipeline_;
+  std::exception_ptr failure_;
+
+  // The mailbox and the statistics, under the mutex.
+  mutable std::mutex mutex_;
+  std::condition_variable_any mail_arrived_;
+  uint64_t next_id_ = 0;
+  std::vector<std::pair<SequenceId, Generation>> submitted_;
+  std::vector<SequenceId> cancelled_;
+  Measurements measurements_;
+  EngineStats stats_;
+  std::optional<Clock::time_point> busy_since_;
+
+  std::jthread thread_;  // Last, so that it starts after the rest exists and is joined before the rest is destroyed.
+};
+
+Engine::Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener)
+    : loop_(std::make_unique<Loop>(std::move(backend), options, std::move(listener))) {}
+
+Engine::~Engine() = default;
+
+SequenceId Engine::submit(Generation generation) { return loop_->submit(std::move(generation)); }
+void Engine::cancel(SequenceId sequence) { loop_->cancel(sequence); }
+const Capacity& Engine::capacity() const { return loop_->capacity(); }
+EngineStats Engine::stats() const { return loop_->stats(); }
+HardwareLimits Engine::measure_limits() { return loop_->measure_limits(); }
+
+}  // namespace headrace

@@ -1,0 +1,48 @@
+// Keeps a back end fed: the next step is planned and queued while the present one runs. It has no thread of its own.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "backend/backend.h"
+#include "engine/engine.h"
+#include "engine/sequence_output.h"
+#include "scheduler/scheduler.h"
+
+namespace headrace {
+
+class Pipeline {
+ public:
+  Pipeline(Backend& backend, const BackendOptions& options);
+
+  // Ids ascend.
+  void add(SequenceId id, Generation generation);
+  void cancel(SequenceId id);
+
+  // Queues steps until the back end has as many as it takes, or nothing more can be planned.
+  void launch_steps();
+
+  // Waits for the oldest step in flight.
+  std::vector<Progress> collect_step();
+
+  // Ends every sequence with kFailed, without a call to the back end.
+  std::vector<Progress> abandon();
+
+  bool in_flight() const { return scheduler_.steps_in_flight() > 0; }
+  bool idle() const { return scheduler_.idle(); }
+  EngineStats stats() const;
+
+ private:
+  struct Open {
+    Sampling sampling;
+    SequenceOutput output;
+    int uncounted_prompt_tokens;  // A prompt counts once, when it has run, however often it is recomputed.
+  };
+
+  Backend& backend_;
+  Scheduler scheduler_;
+  std::map<SequenceId, Open> open_;
+  EngineStats totals_;
+};
+
+}  // namespace headrace
