@@ -1,0 +1,1 @@
+headrace_benchmark(engine_bench SOURCES engine_bench.cc LIBRARIES headrace_engine)

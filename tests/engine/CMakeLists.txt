@@ -1,0 +1,3 @@
+headrace_test(engine_test
+  SOURCES engine_test.cc fake_backend.cc pipeline_test.cc
+  LIBRARIES headrace_engine)

@@ -1,0 +1,1 @@
+headrace_test(scheduler_test SOURCES scheduler_test.cc LIBRARIES headrace_scheduler)

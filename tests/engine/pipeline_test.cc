@@ -1,0 +1,210 @@
+#include "engine/pipeline.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+#include <vector>
+
+#include "engine/fake_backend.h"
+#include "engine/transcripts.h"
+
+namespace headrace {
+namespace {
+
+struct Pool {
+  int lanes = 4;
+  int step_tokens = 16;
+  int pages = 64;
+  int page_tokens = 4;
+  int state_pages = 2;
+};
+
+// A pipeline over the fake back end, stepped by hand. Between calls of step(), the look-ahead step is in flight.
+class Rig {
+ public:
+  explicit Rig(const Pool& pool)
+      : options_{.max_num_seqs = pool.lanes, .max_num_batched_tokens = pool.step_tokens, .pages = pool.pages},
+        backend_(options_, pool.page_tokens, pool.state_pages),
+        pipeline_(backend_, options_) {}
+
+  SequenceId add(const Generation& generation) {
+    const SequenceId id{generations_.size()};
+    generations_.push_back(generation);
+    pipeline_.add(id, generation);
+    return id;
+  }
+
+  void cancel(SequenceId id) {
+    cancelled_.emplace(id, reply(id).tokens.size());
+    pipeline_.cancel(id);
+  }
+
+  void step() {
+    pipeline_.launch_steps();
+    if (pipeline_.idle()) return;
+    ASSERT_TRUE(pipeline_.in_flight()) << "work is left waiting";
+    transcripts_.record(pipeline_.collect_step());
+  }
+
+  // Runs to the end. Each reply must equal its baseline, or stop where it was cancelled, and nothing may be held.
+  void finish() {
+    for (int steps = 0; !pipeline_.idle(); ++steps) {
+      ASSERT_LT(steps, 20'000) << "no progress";
+      ASSERT_NO_FATAL_FAILURE(step());
+    }
+    EXPECT_EQ(stats().pages_in_use, 0);
+    for (size_t index = 0; index < generations_.size(); ++index) {
+      const SequenceId id{index};
+      if (cancelled_.contains(id)) {
+        EXPECT_EQ(reply(id).tokens.size(), cancelled_.at(id));
+        transcripts_.expect_start_of_baseline(id, generations_[index]);
+      } else {
+        transcripts_.expect_baseline(id, generations_[index]);
+      }
+    }
+  }
+
+  Progress reply(SequenceId id) const { return transcripts_.reply(id); }
+  EngineStats stats() const { return pipeline_.stats(); }
+  const FakeBackend& backend() const { return backend_; }
+
+ private:
+  BackendOptions options_;
+  FakeBackend backend_;
+  Pipeline pipeline_;
+  Transcripts transcripts_;
+  std::vector<Generation> generations_;
+  std::map<SequenceId, size_t> cancelled_;  // With the number of tokens seen by then.
+};
+
+TEST(Pipeline, WorksOneStepAheadAndWastesNoStepAtTheLengthLimit) {
+  Rig rig({});
+  rig.add(make_generation(5, 7));
+  rig.step();
+  EXPECT_EQ(rig.backend().steps_in_flight(), 1);
+  rig.finish();
+  EXPECT_EQ(rig.backend().tokens_run(), 5 + 6);
+  EXPECT_EQ(rig.stats().steps, 7);
+  EXPECT_EQ(rig.stats().decode_steps, 6);
+  EXPECT_EQ(rig.stats().decode_distinct_experts, 6);
+}
+
+TEST(Pipeline, ASlotsNextOwnerInheritsNothing) {
+  Rig rig({.lanes = 1, .pages = 5});
+  for (int seed = 0; seed < 3; ++seed) rig.add(make_generation(7 - 3 * seed, 5, seed));
+  rig.finish();
+}
+
+TEST(Pipeline, ChunksOfEveryLengthGiveTheSameReplyBesideADecodingRow) {
+  for (int step_tokens = 1; step_tokens <= 6; ++step_tokens) {
+    for (int length = 1; length <= 9; ++length) {
+      Rig rig({.step_tokens = step_tokens});
+      rig.add(make_generation(1, 12));
+      Generation generation = make_generation(length, 3, length);
+      generation.prompt_logprobs = 2;
+      generation.logprobs = 1;
+      rig.add(generation);
+      rig.finish();
+    }
+  }
+}
+
+TEST(Pipeline, AStopTokenEndsTheReplyAtEveryPositionAndWinsOverTheLength) {
+  Generation generation = make_generation(3, 6);
+  const std::vector<ScoredToken> tokens = baseline(generation).tokens;
+  for (const ScoredToken& token : tokens) {
+    generation.stop_tokens = {kFakeVocabulary + 7, token.token};
+    Rig rig({});
+    const SequenceId id = rig.add(generation);
+    rig.finish();
+    EXPECT_EQ(rig.reply(id).finish, FinishReason::kStop);
+    EXPECT_EQ(rig.reply(id).tokens.back().token, token.token);
+    EXPECT_EQ(rig.stats().generated_tokens, std::ssize(rig.reply(id).tokens));
+  }
+}
+
+TEST(Pipeline, ScoresAPromptWithoutDrawing) {
+  for (const int length : {1, 2, 40}) {
+    Generation generation = make_generation(length, 0);
+    generation.prompt_logprobs = 0;
+    Rig rig({});
+    const SequenceId id = rig.add(generation);
+    rig.finish();
+    EXPECT_EQ(std::ssize(rig.reply(id).prompt), length - 1);
+  }
+}
+
+TEST(Pipeline, PromptLogprobsSurviveAPreemptionInTheMiddleOfThePrompt) {
+  Rig rig({.step_tokens = 2, .pages = 9});
+  rig.add(make_generation(2, 12));
+  Generation generation = make_generation(16, 2, 1);
+  generation.prompt_logprobs = 1;
+  const SequenceId id = rig.add(generation);
+  for (int steps = 0; steps < 5; ++steps) rig.step();
+  ASSERT_EQ(rig.stats().preemptions, 1);
+  ASSERT_TRUE(rig.reply(id).prompt.empty());
+  rig.finish();
+  EXPECT_EQ(rig.stats().prompt_tokens, 2 + 16);
+}
+
+TEST(Pipeline, ANonFiniteRowFailsAlone) {
+  for (const bool scored : {false, true}) {
+    Rig rig({.lanes = 2, .step_tokens = 4});
+    rig.add(make_generation(3, 20));
+    Generation overflowing = make_generation(9, 5, 1);
+    overflowing.prompt[2] = kOverflowingToken;
+    if (scored) overflowing.prompt_logprobs = 0;
+    const SequenceId id = rig.add(overflowing);
+    rig.add(make_generation(2, 5, 2));
+    rig.finish();
+    EXPECT_EQ(rig.reply(id).finish, FinishReason::kNonFinite);
+    EXPECT_TRUE(rig.reply(id).tokens.empty());
+  }
+}
+
+// Over the steps, the target is waiting, prefilling, decoding, preempted, recomputing and finished.
+TEST(Pipeline, CancellingAtAnyStepDisturbsNoOtherSequence) {
+  for (uint64_t target = 0; target < 4; ++target) {
+    for (int moment = 0; moment < 70; ++moment) {
+      Rig rig({.lanes = 3, .step_tokens = 5, .pages = 12});
+      for (int seed = 0; seed < 4; ++seed) rig.add(make_generation(6, 14, seed));
+      for (int steps = 0; steps < moment; ++steps) rig.step();
+      rig.cancel(SequenceId{target});
+      rig.cancel(SequenceId{target});
+      rig.finish();
+    }
+  }
+}
+
+TEST(Pipeline, RandomWorkloadsOnTinyPoolsEqualTheirBaselines) {
+  int64_t preemptions = 0;
+  for (int seed = 0; seed < 1000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
+    Pool pool{.lanes = between(1, 8), .step_tokens = between(1, 20)};
+    pool.page_tokens = between(2, 5);
+    pool.state_pages = between(0, 3);
+    pool.pages = pool.state_pages + between(1, 24);
+    Rig rig(pool);
+    const int longest = rig.backend().capacity().max_model_len;
+    for (int count = 1; count <= 16; ++count) {
+      const int length = between(1, between(1, longest - 1));
+      Generation generation = make_generation(length, between(0, longest - length), between(0, 1000));
+      if (between(0, 2) == 0) generation.stop_tokens = {between(0, kFakeVocabulary), between(0, kFakeVocabulary)};
+      if (between(0, 1) == 0) generation.logprobs = between(0, 3);
+      if (between(0, 1) == 0) generation.prompt_logprobs = between(0, 3);
+      if (between(0, 15) == 0) generation.prompt[between(0, length - 1)] = kOverflowingToken;
+      rig.add(generation);
+      for (int steps = between(0, 6); steps > 0; --steps) rig.step();
+      if (between(0, 4) == 0) rig.cancel(SequenceId(between(0, count - 1)));
+    }
+    rig.finish();
+    preemptions += rig.stats().preemptions;
+  }
+  EXPECT_GT(preemptions, 1000) << "the workloads are too gentle";
+}
+
+}  // namespace
+}  // namespace headrace

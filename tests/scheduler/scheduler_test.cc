@@ -1,0 +1,147 @@
+// The scheduler's policy. That its plans give the right tokens is tested with the engine, over a fake back end.
+#include "scheduler/scheduler.h"
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "scheduler/page_arena.h"
+
+namespace headrace {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+// Pages hold four tokens, and a state slot is one page.
+class Rig {
+ public:
+  Rig(int lanes, int step_tokens, int pages)
+      : scheduler({lanes, step_tokens, pages, {.page_tokens = 4, .state_pages = 1}}) {}
+
+  SequenceId add(int prompt_length, int max_tokens) {
+    scheduler.add(SequenceId{next_id_}, {.prompt = std::vector<Token>(prompt_length), .max_tokens = max_tokens});
+    return SequenceId{next_id_++};
+  }
+
+  // Spells a row as "decode P" or "prefill P+N": its position and its number of tokens.
+  std::vector<std::string> plan() {
+    std::vector<std::string> rows;
+    StepResult result;
+    for (const Row& row : scheduler.plan().rows) {
+      rows.push_back(row.phase == Phase::kDecode ? fmt::format("decode {}", row.position)
+                                                 : fmt::format("prefill {}+{}", row.position, row.token_count()));
+      if (row.draws) result.drawn.emplace_back();
+    }
+    if (!rows.empty()) results_.push_back(result);
+    return rows;
+  }
+
+  size_t land() {
+    const size_t rows = scheduler.land(results_.front()).size();
+    results_.pop_front();
+    return rows;
+  }
+
+  std::vector<std::string> step() {
+    std::vector<std::string> rows = plan();
+    land();
+    return rows;
+  }
+
+  Scheduler scheduler;
+
+ private:
+  uint64_t next_id_ = 0;
+  std::deque<StepResult> results_;
+};
+
+TEST(PageArena, ASharedPageIsFreedByItsLastHolder) {
+  PageArena arena(3);
+  std::optional<PageList> first(std::in_place, arena, 2);
+  std::optional<PageList> second = first;
+  second->grow();
+  EXPECT_THAT(second->pages(), ElementsAre(Page{2}, Page{1}, Page{0}));
+  second.reset();
+  EXPECT_EQ(arena.used_pages(), 2);
+  first.reset();
+  EXPECT_EQ(arena.free_pages(), 3);
+}
+
+TEST(Scheduler, PrefillChunksTakeTheBudgetThatDecodingLeaves) {
+  Rig rig(4, 6, 100);
+  rig.add(2, 9);
+  rig.add(10, 9);
+  rig.add(1, 9);
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+2", "prefill 0+4"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 2", "prefill 4+5"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 3", "prefill 9+1", "prefill 0+1"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 4", "decode 10", "decode 1"));
+}
+
+TEST(Scheduler, RunsAsManyAsLanesAndPagesAllow) {
+  for (const auto& [lanes, pages, running] : {std::tuple{3, 100, 3}, {8, 12, 4}, {8, 11, 3}}) {
+    Rig rig(lanes, 100, pages);
+    for (int count = 0; count < 6; ++count) rig.add(5, 2);
+    EXPECT_EQ(std::ssize(rig.plan()), running);
+    EXPECT_EQ(rig.scheduler.used_pages(), 3 * running) << "a sequence that waits holds nothing";
+  }
+}
+
+TEST(Scheduler, ASmallSequenceDoesNotOvertakeALargeOne) {
+  Rig rig(4, 100, 5);
+  rig.add(1, 2);
+  rig.add(12, 1);
+  rig.add(1, 1);
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+1"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 1"));
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+12"));
+}
+
+TEST(Scheduler, PreemptsTheYoungestOnceNoStepIsInFlightAndRecomputesIt) {
+  Rig rig(4, 100, 4);
+  rig.add(4, 2);
+  rig.add(2, 5);
+  EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+4", "prefill 0+2"));
+  EXPECT_THAT(rig.plan(), IsEmpty());
+  EXPECT_EQ(rig.scheduler.preemptions(), 0);
+  rig.land();
+  EXPECT_THAT(rig.step(), ElementsAre("decode 4"));
+  EXPECT_EQ(rig.scheduler.preemptions(), 1);
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+3"));
+}
+
+TEST(Scheduler, TheYoungestSitsOutAndKeepsItsCaches) {
+  Rig rig(4, 100, 4);
+  rig.add(2, 2);
+  rig.add(4, 5);
+  rig.step();
+  EXPECT_THAT(rig.step(), ElementsAre("decode 2"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 4"));
+  EXPECT_EQ(rig.scheduler.preemptions(), 0);
+}
+
+TEST(Scheduler, ASeatIsHeldUntilItsLastStepLands) {
+  Rig rig(1, 100, 10);
+  const SequenceId id = rig.add(2, 9);
+  rig.plan();
+  rig.plan();
+  rig.scheduler.remove(id);
+  rig.add(3, 1);
+  for (int steps = 0; steps < 2; ++steps) {
+    EXPECT_EQ(rig.scheduler.used_pages(), 2);
+    EXPECT_THAT(rig.plan(), IsEmpty());
+    EXPECT_EQ(rig.land(), 0) << "a removed sequence has no results";
+  }
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+3"));
+  EXPECT_TRUE(rig.scheduler.idle());
+}
+
+}  // namespace
+}  // namespace headrace
