@@ -1,0 +1,3 @@
+headrace_library(blocks
+  SOURCES cache_layout.cc cost.cc inventory.cc weights.cc
+  PUBLIC headrace_core)

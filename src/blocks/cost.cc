@@ -1,0 +1,84 @@
+#include "blocks/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "blocks/footprint.h"
+#include "blocks/inventory.h"
+#include "core/overloaded.h"
+
+namespace headrace {
+namespace {
+
+bool is_experts(const Block& block) { return std::holds_alternative<Experts>(block); }
+
+// The sum of `cost` over a block's weights, of whose routed experts only `experts_used` count.
+template <typename Cost>
+double sum_over_weights(const Block& block, double experts_used, Cost cost) {
+  const auto sum = [&](const WeightList& weights) {
+    double total = 0;
+    for (const Weight* weight : weights) total += static_cast<double>(cost(*weight));
+    return total;
+  };
+  const double all = sum(weights_of(block));
+  const auto* experts = std::get_if<Experts>(&block);
+  if (experts == nullptr) return all;
+  const double unused = static_cast<double>(experts->routed.size()) - experts_used;
+  return all - unused * sum(weights_of(experts->routed.front()));
+}
+
+// The multiply-adds with which a block mixes a prompt's tokens, apart from those with its weights.
+double mixing_products(const Block& block, double tokens) {
+  const double causal_pairs = tokens * (tokens + 1) / 2;
+  return std::visit(
+      Overloaded{
+          // The state meets the key, takes the update, and meets the query.
+          [&](const DeltaRule& rule) { return 3 * tokens * static_cast<double>(rule.state_values()); },
+          [&](const LatentAttention& attention) {
+            return causal_pairs * attention.heads * (2 * LatentAttention::kHeadSize + LatentAttention::kSharedKeySize);
+          },
+          [&](const GroupedAttention& attention) { return causal_pairs * attention.heads * 2 * attention.head_size; },
+          [](const auto&) { return 0.0; },
+      },
+      block);
+}
+
+}  // namespace
+
+double decode_bytes(const Model& model, int streams, int context, double distinct_experts) {
+  auto bytes = static_cast<double>(resident_bytes(model.logits.norm.weight) + resident_bytes(model.logits.head));
+  for (const Block& block : model.blocks) {
+    const int64_t cached = context * kv_bytes(block, model.dtype) + 2 * state_bytes(block, model.dtype);
+    bytes += sum_over_weights(block, distinct_experts, resident_bytes) + static_cast<double>(streams * cached);
+  }
+  return bytes;
+}
+
+PrefillFlops prefill_flops(const Model& model, int tokens) {
+  const auto all_values = [](const Weight& weight) { return weight.size(); };
+  const auto fp8_values = [](const Weight& weight) {
+    return weight.format == WeightFormat::kFp8Block ? weight.size() : 0;
+  };
+  PrefillFlops flops{.bf16 = 2 * static_cast<double>(model.logits.head.size())};  // Only the last token is scored.
+  for (const Block& block : model.blocks) {
+    const int active = is_experts(block) ? std::get<Experts>(block).active : 0;
+    const double fp8 = sum_over_weights(block, active, fp8_values);
+    flops.fp8 += 2 * fp8 * tokens;
+    flops.bf16 += 2 * ((sum_over_weights(block, active, all_values) - fp8) * tokens + mixing_products(block, tokens));
+  }
+  return flops;
+}
+
+int count_expert_blocks(const Model& model) {
+  return static_cast<int>(std::ranges::count_if(model.blocks, is_experts));
+}
+
+double expected_distinct_experts(const Model& model, int tokens) {
+  const auto block = std::ranges::find_if(model.blocks, is_experts);
+  if (block == model.blocks.end()) return 0;
+  const auto& experts = std::get<Experts>(*block);
+  const auto count = static_cast<double>(experts.routed.size());
+  return count * (1 - std::pow(1 - experts.active / count, tokens));
+}
+
+}  // namespace headrace

@@ -1,0 +1,24 @@
+// What a block keeps in the cache.
+#pragma once
+
+#include <cstdint>
+
+#include "blocks/blocks.h"
+#include "core/dtype.h"
+
+namespace headrace {
+
+// For each token. It is 0 unless the block is an attention block.
+inline int64_t kv_bytes(const Block& block, DType dtype) {
+  if (const auto* grouped = std::get_if<GroupedAttention>(&block)) return grouped->cached_values() * size_of(dtype);
+  return std::holds_alternative<LatentAttention>(block) ? LatentAttention::cached_values() * size_of(dtype) : 0;
+}
+
+// For each sequence. It is 0 unless the block is a delta rule.
+inline int64_t state_bytes(const Block& block, DType dtype) {
+  const auto* rule = std::get_if<DeltaRule>(&block);
+  if (rule == nullptr) return 0;
+  return rule->state_values() * size_of(DType::kFloat32) + rule->window_values() * size_of(dtype);
+}
+
+}  // namespace headrace

@@ -1,0 +1,63 @@
+#include "blocks/inventory.h"
+
+namespace headrace {
+namespace {
+
+void append(WeightList& list, const WeightList& more) { list.insert(list.end(), more.begin(), more.end()); }
+
+WeightList list_weights(const DeltaRule& block) {
+  return {&block.norm.weight,    &block.query,        &block.key,
+          &block.value,          &block.query_filter, &block.key_filter,
+          &block.value_filter,   &block.decay_down,   &block.gate_down,
+          &block.decay_up,       &block.gate_up,      &block.decay_bias,
+          &block.decay_log_rate, &block.beta,         &block.head_norm.weight,
+          &block.output};
+}
+
+WeightList list_weights(const LatentAttention& block) {
+  return {&block.norm.weight, &block.query, &block.compress, &block.latent_norm.weight, &block.expand, &block.output};
+}
+
+WeightList list_weights(const GroupedAttention& block) {
+  WeightList list = {&block.norm.weight, &block.query, &block.key, &block.value, &block.output};
+  if (block.query_norm) list.push_back(&block.query_norm->weight);
+  if (block.key_norm) list.push_back(&block.key_norm->weight);
+  return list;
+}
+
+WeightList list_weights(const FeedForward& block) {
+  WeightList list = {&block.norm.weight};
+  append(list, weights_of(block.mlp));
+  return list;
+}
+
+WeightList list_weights(const Experts& block) {
+  WeightList list = {&block.norm.weight, &block.router, &block.selection_bias};
+  for (const GatedMlp& expert : block.routed) append(list, weights_of(expert));
+  if (block.shared) append(list, weights_of(*block.shared));
+  return list;
+}
+
+}  // namespace
+
+WeightList weights_of(const GatedMlp& mlp) { return {&mlp.gate, &mlp.up, &mlp.down}; }
+
+WeightList weights_of(const Block& block) {
+  return std::visit([](const auto& kind) { return list_weights(kind); }, block);
+}
+
+WeightList weights_of(const Model& model) {
+  WeightList list = {&model.embedding.table, &model.logits.norm.weight};
+  if (model.logits.head.name != model.embedding.table.name) list.push_back(&model.logits.head);
+  for (const Block& block : model.blocks) append(list, weights_of(block));
+  return list;
+}
+
+int64_t resident_bytes(const Weight& weight) {
+  const int64_t values = weight.size() * size_of(weight.format);
+  if (weight.format != WeightFormat::kFp8Block) return values;
+  const int64_t scales = int64_t{ceil_div(weight.rows, kScaleBlock)} * ceil_div(weight.cols, kScaleBlock);
+  return values + scales * size_of(DType::kFloat32);
+}
+
+}  // namespace headrace

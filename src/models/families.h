@@ -1,0 +1,26 @@
+// Each family turns its config and its tensors under "model.layers." into a list of blocks, and refuses by name any
+// setting that would alter the mathematics.
+#pragma once
+
+#include <vector>
+
+#include "blocks/blocks.h"
+#include "checkpoint/config.h"
+#include "models/weight_source.h"
+
+namespace headrace {
+
+// Far above any published model, and low enough that the product of a count of heads and a head's size is an int.
+inline constexpr int kMaxLayers = 512;
+inline constexpr int kMaxHeads = 1024;
+inline constexpr int kMaxHeadSize = 1024;
+inline constexpr int kMaxExperts = 2048;
+inline constexpr int kMaxWidth = 1 << 20;
+inline constexpr int kMaxVocabulary = 1 << 22;
+inline constexpr int kMaxPositions = 1 << 28;
+
+std::vector<Block> kimi_linear_blocks(const Config& config, const WeightSource& layers);
+std::vector<Block> llama_blocks(const Config& config, const WeightSource& layers);
+std::vector<Block> qwen3_blocks(const Config& config, const WeightSource& layers);
+
+}  // namespace headrace

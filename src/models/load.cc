@@ -1,0 +1,139 @@
+#include "models/load.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <memory>
+#include <string>
+
+#include "checkpoint/checkpoint.h"
+#include "models/families.h"
+
+namespace headrace {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  std::vector<Block> (*blocks)(const Config& config, const WeightSource& layers);
+};
+
+constexpr std::array kFamilies = {
+    Family{"kimi_linear", kimi_linear_blocks},
+    Family{"llama", llama_blocks},
+    Family{"qwen3", qwen3_blocks},
+};
+
+// The spread of a dummy model's logits. It makes sampling neither uniform nor certain.
+constexpr double kDummyLogitDeviation = 3;
+
+const Family& find_family(const Config& config) {
+  const auto family = std::ranges::find(kFamilies, config.get<std::string>("model_type"), &Family::model_type);
+  if (family != kFamilies.end()) return *family;
+  std::vector<std::string_view> types(kFamilies.size());
+  std::ranges::transform(kFamilies, types.begin(), &Family::model_type);
+  config.refuse("model_type", fmt::format("but Headrace supports only {:?}", fmt::join(types, ", ")));
+}
+
+void refuse_common_variants(const Config& config) {
+  for (const std::string_view key : {"quantization_config", "compression_config", "quantization"}) {
+    if (config.has(key)) {
+      config.refuse(
+          key,
+          "but Headrace does not read quantised checkpoints; use the model's BF16 release with --quantization fp8");
+    }
+  }
+  config.expect("hidden_act", "silu");
+  config.expect("attention_bias", false);
+  config.expect("mlp_bias", false);
+}
+
+Config read_generation_config(const std::filesystem::path& folder) {
+  return Config::read_optional(folder / "generation_config.json");
+}
+
+// Ids outside the vocabulary are left out, since no model draws them.
+std::vector<Token> read_end_tokens(std::initializer_list<Config> configs, int vocabulary_size) {
+  std::vector<Token> tokens;
+  for (const Config& config : configs) {
+    for (const Token token : config.find<std::vector<int>>("eos_token_id").value_or(std::vector<int>())) {
+      if (token >= 0 && token < vocabulary_size && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
+// The embedding and the logits. As dummy, an embedding has unit variance.
+void add_ends(Model& model, const Config& config, const WeightSource& root) {
+  const auto table = [&](std::string_view module, double gain) {
+    return root.exact(module, model.vocabulary_size, model.hidden_size, Split::kRows, gain);
+  };
+  model.embedding.table = table("model.embed_tokens", std::sqrt(model.hidden_size));
+  if (!config.find<bool>("tie_word_embeddings").value_or(false)) {
+    model.logits = {.norm = root.norm("model.norm"), .head = table("lm_head", kDummyLogitDeviation)};
+    return;
+  }
+  root.spare("lm_head.weight");
+  // A dummy norm has mixed signs here, or each token would predict itself with certainty.
+  const Range dummy = Range::with_deviation(kDummyLogitDeviation / std::sqrt(model.hidden_size));
+  model.logits = {.norm = {root.vector("model.norm.weight", {model.hidden_size}, Split::kReplicated, dummy),
+                           root.trunk().norm_epsilon},
+                  .head = model.embedding.table};
+}
+
+std::optional<float> find_number(const Config& config, std::string_view key, float most) {
+  const std::optional<double> value = config.find<double>(key);
+  if (value && (*value < 0 || *value > most)) config.refuse(key, fmt::format("but must be from 0 to {}", most));
+  return value;
+}
+
+std::optional<int> find_integer(const Config& config, std::string_view key, int least) {
+  return config.has(key) ? std::optional(config.integer(key, least, std::numeric_limits<int>::max())) : std::nullopt;
+}
+
+}  // namespace
+
+Model load_model(const std::filesystem::path& folder, const LoadOptions& options) {
+  const Config config = read_model_config(folder);
+  const Family& family = find_family(config);
+  refuse_common_variants(config);
+  const Trunk trunk{
+      .hidden_size = config.integer("hidden_size", 1, kMaxWidth),
+      .layers = config.integer("num_hidden_layers", 1, kMaxLayers),
+      .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps")),
+  };
+
+  Model model;
+  model.hidden_size = trunk.hidden_size;
+  model.vocabulary_size = config.integer("vocab_size", 1, kMaxVocabulary);
+  const bool has_kimi_key = config.has("model_max_length") && !config.has("max_position_embeddings");
+  model.max_positions = config.integer(has_kimi_key ? "model_max_length" : "max_position_embeddings", 1, kMaxPositions);
+  model.dtype = options.dtype;
+  model.end_tokens = read_end_tokens({config, read_generation_config(folder)}, model.vocabulary_size);
+
+  const auto checkpoint = options.dummy_weights ? nullptr : std::make_shared<Checkpoint>(folder);
+  const WeightSource root(checkpoint.get(), options, trunk);
+  model.blocks = family.blocks(config, root / "model.layers");
+  add_ends(model, config, root);
+  if (checkpoint) checkpoint->check_all_used();
+  model.files = checkpoint;
+  return model;
+}
+
+GenerationDefaults load_generation_defaults(const std::filesystem::path& folder) {
+  constexpr float kGenerous = 1000;
+  const Config config = read_generation_config(folder);
+  return {
+      .temperature = find_number(config, "temperature", kGenerous),
+      .top_p = find_number(config, "top_p", 1),
+      .min_p = find_number(config, "min_p", 1),
+      .repetition_penalty =
+          config.has("repetition_penalty") ? std::optional<float>(config.positive("repetition_penalty")) : std::nullopt,
+      .top_k = find_integer(config, "top_k", -1),
+      .max_new_tokens = find_integer(config, "max_new_tokens", 1),
+  };
+}
+
+}  // namespace headrace

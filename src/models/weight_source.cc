@@ -1,0 +1,88 @@
+#include "models/weight_source.h"
+
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+namespace headrace {
+namespace {
+
+// What all of a dummy model's blocks add to the stream, relative to the token's embedding. Part of a block's output is
+// the same for every token, and would send them all to the same experts, so the sum must stay small. It must not
+// vanish either: without a trace of their context, greedy streams that meet on one token would never part again.
+constexpr double kDummyBlockGain = 0.15;
+
+constexpr Range kDummyNorm{.center = 1, .spread = 0.1F};
+
+uint64_t seed_of(std::string_view name) {
+  uint64_t seed = 0;
+  for (const unsigned char letter : name) seed = random_bits(seed, letter);
+  return seed;
+}
+
+}  // namespace
+
+Range Range::with_deviation(double deviation) { return {.spread = static_cast<float>(std::sqrt(3.0) * deviation)}; }
+
+WeightSource::WeightSource(Checkpoint* checkpoint, const LoadOptions& options, const Trunk& trunk)
+    : checkpoint_(checkpoint),
+      trunk_(trunk),
+      exact_format_(options.dtype == DType::kFloat32 ? WeightFormat::kFloat32 : WeightFormat::kBFloat16),
+      projection_format_(options.quantize_fp8 ? WeightFormat::kFp8Block : exact_format_) {}
+
+Weight WeightSource::input(std::string_view module, int rows, Split split) const {
+  return matrix(module, rows, trunk_.hidden_size, projection_format_, split, 1);
+}
+
+Weight WeightSource::output(std::string_view module, int cols) const {
+  return matrix(module, trunk_.hidden_size, cols, projection_format_, Split::kColumns,
+                kDummyBlockGain / std::sqrt(trunk_.layers));
+}
+
+Weight WeightSource::exact(std::string_view module, int rows, int cols, Split split, double gain) const {
+  return matrix(module, rows, cols, exact_format_, split, gain);
+}
+
+Weight WeightSource::filter(std::string_view module, int channels, int taps) const {
+  return fill({weight_name(module), channels, taps, WeightFormat::kFloat32, Split::kRows, {}}, {channels, 1, taps},
+              Range::with_deviation(1 / std::sqrt(taps)));
+}
+
+RmsNorm WeightSource::norm(std::string_view module, int size, float epsilon) const {
+  return {(*this / module).vector("weight", {size}, Split::kReplicated, kDummyNorm), epsilon};
+}
+
+GatedMlp WeightSource::mlp(int width) const {
+  return {.gate = input("gate_proj", width), .up = input("up_proj", width), .down = output("down_proj", width)};
+}
+
+Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const {
+  const auto size = static_cast<int>(std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
+  return fill({prefix_ + std::string(tensor), 1, size, WeightFormat::kFloat32, split, {}}, shape, dummy);
+}
+
+bool WeightSource::stores(std::string_view tensor) const {
+  return checkpoint_ != nullptr && checkpoint_->contains(prefix_ + std::string(tensor));
+}
+
+void WeightSource::spare(std::string_view tensor) const {
+  if (checkpoint_ != nullptr) checkpoint_->spare(prefix_ + std::string(tensor));
+}
+
+Weight WeightSource::matrix(std::string_view module, int rows, int cols, WeightFormat format, Split split,
+                            double gain) const {
+  return fill({weight_name(module), rows, cols, format, split, {}}, {rows, cols},
+              Range::with_deviation(gain / std::sqrt(cols)));
+}
+
+Weight WeightSource::fill(Weight weight, const Shape& shape, Range dummy) const {
+  if (checkpoint_ == nullptr) {
+    weight.values = RandomValues{seed_of(weight.name), dummy.center, dummy.spread};
+  } else {
+    const StoredTensor& tensor = checkpoint_->take(weight.name, shape);
+    weight.values = StoredValues{*tensor.dtype, tensor.data};
+  }
+  return weight;
+}
+
+}  // namespace headrace
