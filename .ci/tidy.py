@@ -7,6 +7,7 @@ and of the project's headers that it includes. The hash leaves out where the pro
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -16,13 +17,26 @@ from pathlib import Path
 CLANG_TIDY = "clang-tidy-19"
 
 
+def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
+    """The host side of the compilation is enough: it parses device code too."""
+    toolkit = Path(nvcc_command[0]).parents[1]
+    words = shlex.split(re.sub(r"-isystem[= ]", "-isystem", shlex.join(nvcc_command)))
+    return [
+        "clang++-19",
+        *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"),
+        *(f"-isystem{toolkit}/include/cccl", "-isystem.ci/include"),
+        *(word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))),
+    ]
+
+
 def compile_commands(build: Path) -> dict[str, list[str]]:
     """Maps each source to its compiler and flags, with the project's paths made relative."""
     commands = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
         flags = [word.replace(f"{Path.cwd()}/", "") for word in words[: words.index("-o")]]
-        commands[os.path.relpath(entry["file"])] = flags
+        file = os.path.relpath(entry["file"])
+        commands[file] = clang_cuda_command(flags) if file.endswith(".cu") else flags
     return commands
 
 
