@@ -1,0 +1,32 @@
+"""Fixtures for tests of the built `headrace` command, which HEADRACE_BIN names."""
+
+import functools
+import os
+from pathlib import Path
+
+import checkpoints
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """`tiny_checkpoint(name)` is the folder of a model in checkpoints.TINY. Tests share it, so copy it to change it."""
+    return functools.cache(lambda name: checkpoints.write_tiny(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def shared_dir():
+    """The folder of published configs and tokenizers."""
+    if "HEADRACE_SHARED_DIR" not in os.environ:
+        pytest.skip("HEADRACE_SHARED_DIR is not set")
+    return Path(os.environ["HEADRACE_SHARED_DIR"])
