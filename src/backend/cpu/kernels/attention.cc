@@ -1,0 +1,189 @@
+#include "backend/cpu/kernels/attention.h"
+
+#include <cmath>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels/attention.cc"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/kernels/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+namespace {
+
+template <typename T>
+struct Tile {
+  T* keys;
+  T* values;  // Null if they are in the keys.
+};
+
+template <typename T>
+Tile<T> tile_at(const KvCache& cache, int position, int kv_head) {
+  const AttentionShape& shape = cache.shape;
+  const int head_values = kTileTokens * (shape.key_size + (shape.values_in_keys ? 0 : shape.value_size));
+  T* page = reinterpret_cast<T*>(cache.base + index_of(cache.pages[position / cache.page_tokens]) * cache.page_bytes);
+  T* keys = page + (position % cache.page_tokens / kTileTokens * shape.kv_heads + kv_head) * head_values;
+  return {keys, shape.values_in_keys ? nullptr : keys + kTileTokens * shape.key_size};
+}
+
+template <typename T>
+void append_token(const AttentionShape& shape, Tile<T> tile, int slot, const float* key, const float* value) {
+  for (int i = 0; i < shape.key_size; ++i) tile.keys[panel_index<T>(i, slot)] = hwy::ConvertScalarTo<T>(key[i]);
+  if (shape.values_in_keys) return;
+  T* values = tile.values + panel_index<T>(slot, 0, shape.value_size);
+  for (int i = 0; i < shape.value_size; ++i) values[panel_index<T>(0, i)] = hwy::ConvertScalarTo<T>(value[i]);
+}
+
+template <typename T>
+void append_as(const KvCache& cache, int position, int tokens, Rows keys, Rows values) {
+  static constexpr float kZeros[Workspace::kDepth] = {};
+  const AttentionShape& shape = cache.shape;
+  const int first = position % kTileTokens;
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    const Tile<T> tile = tile_at<T>(cache, position, head);
+    for (int i = 0; i < tokens; ++i) {
+      append_token(shape, tile, first + i, keys[i] + head * shape.key_size, values[i] + head * shape.value_size);
+    }
+    // Values are multiplied two tokens at a time, so the last one's partner must be a number.
+    if ((first + tokens) % 2 == 1) append_token(shape, tile, first + tokens, kZeros, kZeros);
+  }
+}
+
+// Turns the leading channels of a tile's keys into a panel of values.
+template <typename T>
+const T* transpose_keys(const T* keys, int tokens, int value_size, T* values) {
+  constexpr int kGroup = 4 / sizeof(T);
+  for (int token = 0; token < tokens; token += kGroup) {
+    for (int channel = 0; channel < value_size; channel += kGroup) {
+      const T* from = keys + channel * kTileTokens + token * kGroup;
+      T* to = values + token * value_size + channel * kGroup;
+      HWY_UNROLL(4)
+      for (int i = 0; i < kGroup * kGroup; ++i) to[i] = from[i % kGroup * kGroup + i / kGroup];
+    }
+  }
+  return values;
+}
+
+// A softmax that takes its scores a tile at a time.
+struct RunningSoftmax {
+  float largest = -INFINITY;
+  float total = 0;
+
+  // Replaces the scores by their weights, and rescales the weighted `sums` to match. Scores from `visible` on may be
+  // anything, and get the weight zero.
+  HWY_INLINE void add(float* scores, int visible, std::span<float> sums) {
+    Vector masked[kTileTokens / kLanes];
+    Vector maximum = splat(largest);
+    HWY_UNROLL(4)
+    for (int i = 0; i < kTileTokens; i += kLanes) {
+      const auto is_visible = hn::Lt(hn::Iota(Floats(), i), splat(static_cast<float>(visible)));
+      masked[i / kLanes] = hn::IfThenElse(is_visible, load(scores + i), splat(-INFINITY));
+      maximum = hn::Max(maximum, masked[i / kLanes]);
+    }
+    if (!hn::AllTrue(Floats(), hn::Le(maximum, splat(largest)))) {
+      const float raised = hn::ReduceMax(Floats(), maximum);
+      const Vector factor = exponential(splat(largest - raised));
+      for (size_t i = 0; i < sums.size(); i += kLanes) store(hn::Mul(load(&sums[i]), factor), &sums[i]);
+      total *= hn::GetLane(factor);
+      largest = raised;
+    }
+    Vector sum = splat(0);
+    HWY_UNROLL(4)
+    for (int i = 0; i < kTileTokens; i += kLanes) {
+      const Vector weights = exponential(hn::Sub(masked[i / kLanes], splat(largest)));
+      store(weights, scores + i);
+      sum = hn::Add(sum, weights);
+    }
+    total += hn::ReduceSum(Floats(), sum);
+  }
+};
+
+template <typename T>
+void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspace) {
+  const AttentionShape& shape = cache.shape;
+  const int group = shape.heads / shape.kv_heads;
+  const auto head_of = [&](Rows rows, int row, int size) {
+    return rows[(queries.first + row) / group] + (queries.kv_head * group + (queries.first + row) % group) * size;
+  };
+  const int stride = operand_stride(shape.key_size);
+  auto* operands = reinterpret_cast<Operand<T>*>(workspace.operands);
+  auto* probabilities = reinterpret_cast<Operand<T>*>(workspace.probabilities);
+  const Rows scores{workspace.scores, kTileTokens};
+  const Rows sums{workspace.sums, round_up(shape.value_size, kPanelWidth)};
+  RunningSoftmax softmax[Workspace::kRows];
+  int ends[Workspace::kRows];  // How many tokens each query sees.
+
+  for (int row = 0; row < queries.count; ++row) {
+    to_operands(head_of(queries.in, row, shape.key_size), shape.key_size, operands + row * stride);
+    ends[row] = queries.position + (queries.first + row) / group + 1;
+  }
+  std::fill_n(sums.data, queries.count * sums.stride, 0.0F);
+
+  const int end = ends[queries.count - 1];
+  for (int start = 0, first_row = 0; start < end; start += kTileTokens) {
+    while (ends[first_row] <= start) ++first_row;
+    const Tile<T> tile = tile_at<T>(cache, start, queries.kv_head);
+    const int tokens = std::min(kTileTokens, end - start);
+    multiply_panel<T>({.operands = operands,
+                       .operand_stride = stride,
+                       .panel = tile.keys,
+                       .depth = shape.key_size,
+                       .scale = shape.scale,
+                       .out = scores},
+                      first_row, queries.count);
+    for (int row = first_row; row < queries.count; ++row) {
+      softmax[row].add(scores[row], ends[row] - start, {sums[row], static_cast<size_t>(sums.stride)});
+      to_operands(scores[row], kTileTokens, probabilities + row * kTileTokens);
+    }
+    const T* values = shape.values_in_keys
+                          ? transpose_keys(tile.keys, tokens, shape.value_size, reinterpret_cast<T*>(workspace.panel))
+                          : tile.values;
+    for (int channel = 0; channel < shape.value_size; channel += kPanelWidth) {
+      multiply_panel<T>({.operands = probabilities,
+                         .operand_stride = kTileTokens,
+                         .panel = values + panel_index<T>(0, channel),
+                         .width = shape.value_size,
+                         .depth = tokens,
+                         .accumulates = true,
+                         .out = sums.from(0, channel)},
+                        first_row, queries.count);
+    }
+  }
+
+  for (int row = 0; row < queries.count; ++row) {
+    float* out = head_of(queries.out, row, shape.value_size);
+    for (int i = 0; i < shape.value_size; i += kLanes) {
+      hn::StoreN(hn::Div(load(sums[row] + i), splat(softmax[row].total)), Floats(), out + i, shape.value_size - i);
+    }
+  }
+}
+
+void append(const KvCache& cache, int position, int tokens, Rows keys, Rows values) {
+  (cache.dtype == DType::kFloat32 ? append_as<float> : append_as<BFloat16>)(cache, position, tokens, keys, values);
+}
+
+void attend(const KvCache& cache, const Queries& queries, Workspace& workspace) {
+  (cache.dtype == DType::kFloat32 ? attend_as<float> : attend_as<BFloat16>)(cache, queries, workspace);
+}
+
+}  // namespace
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace headrace::cpu {
+
+HWY_EXPORT(append);
+HWY_EXPORT(attend);
+
+void append(const KvCache& cache, int position, int tokens, Rows keys, Rows values) {
+  HWY_DYNAMIC_DISPATCH(append)(cache, position, tokens, keys, values);
+}
+
+void attend(const KvCache& cache, const Queries& queries, Workspace& workspace) {
+  HWY_DYNAMIC_DISPATCH(attend)(cache, queries, workspace);
+}
+
+}  // namespace headrace::cpu
+#endif

@@ -1,0 +1,143 @@
+// The register-tiled product under all matrix and attention kernels. Highway compiles it once for each target.
+#if defined(HEADRACE_CPU_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADRACE_CPU_PANEL_INL_H
+#undef HEADRACE_CPU_PANEL_INL_H
+#else
+#define HEADRACE_CPU_PANEL_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "backend/cpu/kernels/types.h"
+#include "core/portable.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using BFloat16 = hwy::bfloat16_t;
+
+using Floats = hn::ScalableTag<float>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Pairs = hn::Repartition<BFloat16, Floats>;
+using Vector = hn::Vec<Floats>;
+inline constexpr int kLanes = hn::MaxLanes(Floats());
+
+// The type in which activations meet weights of type W: BF16 only where the processor multiplies it natively.
+template <typename W>
+using Operand = std::conditional_t<HWY_ARCH_X86 && HWY_NATIVE_DOT_BF16 && std::is_same_v<W, BFloat16>, BFloat16, float>;
+
+// Converts `count` activations, and fills the last pair of vectors with zeros.
+template <typename T>
+HWY_INLINE void to_operands(const float* values, int count, T* out) {
+  const auto store = [&](Vector low, Vector high, int at) HWY_ATTR {
+    if constexpr (std::is_same_v<T, float>) {
+      hn::StoreU(low, Floats(), out + at);
+      hn::StoreU(high, Floats(), out + at + kLanes);
+    } else {
+      hn::StoreU(hn::OrderedDemote2To(Pairs(), low, high), Pairs(), out + at);
+    }
+  };
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    store(hn::LoadU(Floats(), values + i), hn::LoadU(Floats(), values + i + kLanes), i);
+  }
+  if (i < count) {
+    store(hn::LoadN(Floats(), values + i, count - i),
+          hn::LoadN(Floats(), values + i + kLanes, std::max(count - i - kLanes, 0)), i);
+  }
+}
+
+// A stride for rows of `count` operands that does not map them all to one cache set.
+constexpr int operand_stride(int count) { return round_up(count + 1, 32); }
+
+// out = scale * operands panel, plus what `out` held if `accumulates`, for kPanelWidth outputs.
+template <typename W>
+struct PanelProduct {
+  const Operand<W>* operands;
+  int operand_stride;
+  const W* panel;
+  int width = kPanelWidth;  // The outputs that the panel's words are laid out for.
+  int depth;                // With BF16 weights an odd depth is rounded up, so the padding must be zero.
+  float scale = 1;
+  bool accumulates = false;
+  Rows out;
+};
+
+// Adds the products of one word of weights for each output.
+template <int kRows, int kVectors, typename W>
+HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weights, Vector (&sums)[kRows][kVectors]) {
+  constexpr bool kNative = std::is_same_v<Operand<W>, BFloat16>;
+  constexpr int kParts = std::is_same_v<W, Operand<W>> ? 1 : 2;
+  HWY_UNROLL(2)
+  for (int part = 0; part < kParts; ++part) {
+    Vector words[kVectors];
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (std::is_same_v<W, float>) {
+        words[v] = hn::LoadU(Floats(), weights + v * kLanes);
+      } else {
+        const auto pairs = hn::LoadU(Pairs(), weights + 2 * v * kLanes);
+        words[v] = kNative     ? hn::BitCast(Floats(), pairs)
+                   : part == 0 ? hn::PromoteEvenTo(Floats(), pairs)
+                               : hn::PromoteOddTo(Floats(), pairs);
+      }
+    }
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      float word;
+      hwy::CopyBytes<sizeof word>(operands + row * stride + part, &word);
+      const Vector operand = hn::Set(Floats(), word);
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kNative) {
+          Vector unused = hn::Zero(Floats());
+          sums[row][v] = hn::ReorderWidenMulAccumulate(Floats(), hn::BitCast(Pairs(), operand),
+                                                       hn::BitCast(Pairs(), words[v]), sums[row][v], unused);
+        } else {
+          sums[row][v] = hn::MulAdd(operand, words[v], sums[row][v]);
+        }
+      }
+    }
+  }
+}
+
+// Takes as many outputs at a time as the registers hold for this many rows.
+template <int kRows, typename W>
+HWY_NOINLINE void multiply_tile(const PanelProduct<W> product, int first_row) {
+  constexpr int kGroup = 4 / sizeof(W);
+  constexpr int kVectors = std::min(kPanelWidth / kLanes, kRows == 1 ? 8 : kRows == 2 || HWY_REGISTERS >= 32 ? 4 : 2);
+  for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
+    Vector sums[kRows][kVectors];
+    HWY_UNROLL(32)
+    for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(Floats());
+
+    const Operand<W>* operands = product.operands + first_row * product.operand_stride;
+    const W* weights = product.panel + output * kGroup;
+    for (int input = 0; input < product.depth; input += kGroup, weights += product.width * kGroup) {
+      add_word(operands + input, product.operand_stride, weights, sums);
+    }
+
+    HWY_UNROLL(32)
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      float* out = product.out[first_row + i / kVectors] + output + i % kVectors * kLanes;
+      const Vector before = product.accumulates ? hn::LoadU(Floats(), out) : hn::Zero(Floats());
+      hn::StoreU(hn::MulAdd(sums[i / kVectors][i % kVectors], hn::Set(Floats(), product.scale), before), Floats(), out);
+    }
+  }
+}
+
+// Computes the rows [first, end).
+template <typename W, int kRows = 6>
+HWY_INLINE void multiply_panel(const PanelProduct<W>& product, int first, int end) {
+  for (; first + kRows <= end; first += kRows) multiply_tile<kRows>(product, first);
+  if constexpr (kRows > 1) multiply_panel<W, kRows - 1>(product, first, end);
+}
+
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

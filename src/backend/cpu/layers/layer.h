@@ -1,0 +1,98 @@
+// A layer is a block, prepared for the CPU.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/cpu/executor.h"
+#include "backend/cpu/weight_store.h"
+#include "backend/step.h"
+#include "blocks/cache_layout.h"
+
+namespace headrace::cpu {
+
+// The tokens of one row that are in a pass.
+struct Segment {
+  const Row* row = nullptr;
+  int first_token = 0;  // In the pass.
+  int tokens = 0;
+  int position = 0;  // Of the first token, in the sequence.
+
+  std::span<const Page> read_state() const { return position == row->position ? row->read_state : row->write_state; }
+};
+
+// As much of a step as goes through the layers at once.
+struct Pass {
+  std::span<const Segment> segments;
+  int tokens = 0;
+  Rows residual;
+  Rows input;  // The residual stream after the layer's norm.
+  std::byte* arena = nullptr;
+  std::span<uint8_t> reached_experts;  // A flag for each routed expert of the model, over the whole step.
+
+  Product into_residual(const Matrix* matrix, Rows in) const {
+    return {.matrix = matrix, .in = in, .out = residual, .tokens = tokens, .accumulates = true};
+  }
+};
+
+class Layer {
+ public:
+  explicit Layer(const RmsNorm& norm) : norm_(norm) {}
+  Layer(const Layer&) = delete;
+  Layer& operator=(const Layer&) = delete;
+  virtual ~Layer() = default;
+
+  // Adds the block's output to the residual stream.
+  void run(const Pass& pass, Executor& executor) {
+    executor.for_tokens(pass.tokens, [&](int token) { norm_.apply(pass.residual[token], pass.input[token]); });
+    add_output(pass, executor);
+  }
+
+ private:
+  virtual void add_output(const Pass& pass, Executor& executor) = 0;
+
+  Norm norm_;
+};
+
+// What layers are made from, in the model's order. Each one takes its share of the weights, scratch and caches.
+struct LayerSetup {
+  const Model& model;
+  const CacheLayout& layout;
+  WeightStore& weights;
+  int max_tokens;  // In a pass.
+  ScratchPlan scratch;
+
+  // The cosines and sines of the pass's positions outlast a layer, and serve all that have the same frequencies.
+  Buffer rotations;
+  std::vector<float> rotated_frequencies;
+
+  // How many earlier layers have taken.
+  int attention_blocks = 0;
+  int state_pages = 0;
+  int routed_experts = 0;
+
+  Buffer add_buffer(int width) { return scratch.add(max_tokens, width); }
+};
+
+// A matrix with a buffer for its outputs.
+class Projection {
+ public:
+  Projection(const Weight& weight, LayerSetup& setup)
+      : matrix_(setup.weights.add(weight)), out_(setup.add_buffer(weight.rows)) {}
+
+  Product of(Rows in, int tokens, const Executor& executor) const { return {matrix_, in, executor.rows(out_), tokens}; }
+
+ private:
+  const Matrix* matrix_;
+  Buffer out_;
+};
+
+std::unique_ptr<Layer> make_layer(const DeltaRule& block, LayerSetup& setup);
+std::unique_ptr<Layer> make_layer(const LatentAttention& block, LayerSetup& setup);
+std::unique_ptr<Layer> make_layer(const GroupedAttention& block, LayerSetup& setup);
+std::unique_ptr<Layer> make_layer(const FeedForward& block, LayerSetup& setup);
+std::unique_ptr<Layer> make_layer(const Experts& block, LayerSetup& setup);
+
+}  // namespace headrace::cpu
