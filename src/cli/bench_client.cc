@@ -1,0 +1,109 @@
+#include "cli/bench_client.h"
+
+#include <fmt/format.h>
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/use_awaitable.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace headrace {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using Clock = std::chrono::steady_clock;
+
+[[noreturn]] void report_failure(const SortedJson& answer) {
+  throw SetupError(fmt::format("a benchmark request failed: {}", answer.at("error").at("message").get<std::string>()));
+}
+
+class Client {
+ public:
+  Client(uint16_t port, const std::function<bool(const StreamEvent&)>& on_event)
+      : server_(asio::ip::address_v4::loopback(), port), on_event_(&on_event) {}
+
+  void run(const std::vector<std::string>& bodies) {
+    for (size_t stream = 0; stream < bodies.size(); ++stream) {
+      asio::co_spawn(context_, follow(stream, bodies[stream]), [](const std::exception_ptr& failure) {
+        if (failure) std::rethrow_exception(failure);
+      });
+    }
+    start_ = Clock::now();
+    context_.run();
+  }
+
+ private:
+  asio::awaitable<void> follow(size_t stream, std::string_view body) {
+    asio::ip::tcp::socket socket(context_);
+    co_await socket.async_connect(server_, asio::use_awaitable);
+    socket.set_option(asio::ip::tcp::no_delay(true));
+    const std::string request = fmt::format(
+        "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{}\r\nContent-Type: application/json\r\n"
+        "Content-Length: {}\r\n\r\n{}",
+        server_.port(), body.size(), body);
+    co_await asio::async_write(socket, asio::buffer(request), asio::use_awaitable);
+
+    boost::beast::flat_buffer buffer;
+    buffer.reserve(size_t{64} << 10);
+    http::response_parser<http::string_body> parser;
+    parser.body_limit(std::numeric_limits<uint64_t>::max());
+    parser.eager(true);
+    while (!parser.is_done()) {
+      co_await http::async_read_some(socket, buffer, parser, asio::use_awaitable);
+      if (parser.get().result() == http::status::ok) take_events(stream, parser.get().body());
+    }
+    if (parser.get().result() != http::status::ok) report_failure(SortedJson::parse(parser.get().body()));
+  }
+
+  // Reports the whole server-sent events in `received`, and removes them.
+  void take_events(size_t stream, std::string& received) {
+    constexpr std::string_view kData = "data: ";
+    const Clock::duration elapsed = Clock::now() - start_;
+    std::string_view rest = received;
+    for (size_t end = rest.find("\n\n"); end != std::string_view::npos; end = rest.find("\n\n")) {
+      const std::string_view event = rest.substr(0, end);
+      rest.remove_prefix(end + 2);
+      if (!event.starts_with("data: {") || context_.stopped()) continue;
+
+      const SortedJson chunk = SortedJson::parse(event.substr(kData.size()));
+      if (chunk.contains("error")) report_failure(chunk);
+      if (chunk.at("choices").empty()) continue;
+      const bool goes_on = (*on_event_)({.stream = stream,
+                                         .elapsed = elapsed,
+                                         .tokens = chunk.at("usage").at("completion_tokens").get<int>(),
+                                         .is_last = !chunk["choices"][0].at("finish_reason").is_null()});
+      if (!goes_on) context_.stop();
+    }
+    received.erase(0, received.size() - rest.size());
+  }
+
+  asio::io_context context_{1};
+  asio::ip::tcp::endpoint server_;
+  const std::function<bool(const StreamEvent&)>* on_event_;
+  Clock::time_point start_;
+};
+
+}  // namespace
+
+void stream_completions(uint16_t port, const std::vector<std::string>& bodies,
+                        const std::function<bool(const StreamEvent&)>& on_event) {
+  try {
+    Client(port, on_event).run(bodies);
+  } catch (const boost::system::system_error& error) {
+    throw SetupError(fmt::format("a benchmark connection failed: {}", error.code().message()));
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,43 @@
+// What `headrace bench` measures, and how it is printed.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace headrace {
+
+struct ExpertSpread {
+  double observed = 0;  // Distinct routed experts per layer and step.
+  double uniform = 0;   // What uniform routing would give.
+};
+
+struct DecodeResult {
+  int streams = 0;
+  int prompt_tokens = 0;
+  double tokens_per_second = 0;
+  double limit_tokens_per_second = 0;
+  std::optional<ExpertSpread> experts;  // Absent for a dense model.
+};
+
+struct FirstTokenResult {
+  int prompt_tokens = 0;
+  double seconds = 0;
+  std::optional<double> limit_seconds;  // Absent where the device's arithmetic rate is not known.
+};
+
+struct BenchReport {
+  std::string model;
+  std::string device;
+  double read_bytes_per_second = 0;
+  std::vector<DecodeResult> decode;
+  std::vector<FirstTokenResult> first_token;
+};
+
+// The table is printed a row at a time, as each is measured. Every text ends with a newline.
+std::string table_heading(const BenchReport& report);
+std::string table_row(const DecodeResult& result);
+std::string table_row(const FirstTokenResult& result);
+std::string as_json(const BenchReport& report);
+
+}  // namespace headrace
