@@ -1,0 +1,3 @@
+if(HEADRACE_CUDA)
+  headrace_benchmark(wide_bench SOURCES wide_bench.cc LIBRARIES headrace_cuda_wide wide_random_weights)
+endif()

@@ -1,5 +1,5 @@
-// Matrix products for steps of many tokens, on Hopper's warpgroup tensor cores. Against an FP8 matrix the activations are
-// quantised too, with a scale for each token and 128 channels. Everything here can be captured in a graph.
+// Matrix products for steps of many tokens, on Hopper's warpgroup tensor cores. Against an FP8 matrix the activations
+// are quantised too, with a scale for each token and 128 channels. Everything here can be captured in a graph.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,0 +1,112 @@
+// What a consumer warp does with the finished sums of its 16 tokens.
+#pragma once
+
+#include "backend/cuda/wide/channels.cuh"
+#include "backend/cuda/wide/pipeline.cuh"
+
+namespace headrace::cuda::wide {
+
+// Turns wgmma's layout into whole cache lines, through a buffer of 16 rows of 128 bytes.
+struct RowWriter {
+  const Product& product;
+  std::byte* staging;
+  int first_channel;
+  int output_row;  // Of the warp's token lane % 16, or -1.
+
+  __device__ int row_of(int token) const { return __shfl_sync(kAllLanes, output_row, token); }
+
+  // pack(i) gives the output for sums i and i + 1, and emit(address, uint4) writes 16 bytes of it.
+  template <int kChannels, typename Pack, typename Emit>
+  __device__ void write(const Pack& pack, const Emit& emit) const {
+    using Pair = decltype(pack(0));
+    constexpr int kValueBytes = sizeof(Pair) / 2;
+    constexpr int kPassChannels = kStepBytes / kValueBytes < kChannels ? kStepBytes / kValueBytes : kChannels;
+    const int lane = lane_index();
+    const int column = lane % 8 * 16;
+    const int channels_left = product.output_width - first_channel;
+
+    int rows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rows[i] = row_of(4 * i + lane / 8);
+
+#pragma unroll
+    for (int channel = 0; channel < kChannels; channel += kPassChannels) {
+#pragma unroll
+      for (int i = 0; i < kPassChannels / 2; i += 2) {
+        const int offset = swizzled_offset(lane / 4 + i % 4 * 4, (i / 4 * 8 + lane % 4 * 2) * kValueBytes);
+        *reinterpret_cast<Pair*>(staging + offset) = pack(channel / 2 + i);
+      }
+      __syncwarp();
+      const bool is_wanted = channel < channels_left && column < kPassChannels * kValueBytes;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint4 chunk = *reinterpret_cast<const uint4*>(staging + swizzled_offset(4 * i + lane / 8, column));
+        std::byte* const line = product.output.values[rows[i]] + first_channel * kValueBytes + column;
+        if (is_wanted && rows[i] >= 0) emit(line + channel * kValueBytes, chunk);
+      }
+      __syncwarp();
+    }
+  }
+};
+
+struct StoreChunk {
+  __device__ void operator()(std::byte* to, uint4 chunk) const { *reinterpret_cast<uint4*>(to) = chunk; }
+};
+
+// Each value gets one addition, so the result is deterministic. The atomic only spares the wait for a load.
+struct AddChunk {
+  __device__ void operator()(std::byte* to, uint4 chunk) const {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(__uint_as_float(chunk.x)),
+                 "f"(__uint_as_float(chunk.y)), "f"(__uint_as_float(chunk.z)), "f"(__uint_as_float(chunk.w)));
+  }
+};
+
+// With one special-function instruction instead of two. Its error, 2^-11 of x, vanishes in a rounding to FP8.
+__device__ inline float coarse_silu(float x) {
+  const float half = 0.5F * x;
+  float tangent = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
+  return fmaf(half, tangent, half);
+}
+
+// The tile's channels are one scale block, and a token's share of it lies in four neighbouring lanes.
+__device__ inline void write_gated_fp8(const RowWriter& writer, float (&sums)[kScaleBlock]) {
+  constexpr int kValues = kScaleBlock / 2;
+  float largest[2] = {};
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    sums[i] = coarse_silu(sums[i]) * sums[kValues + i];
+    largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
+  }
+
+  float inverse[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float scale = fp8_scale(warp_max<4>(largest[half]));
+    const int row = writer.row_of(lane_index() / 4 + 8 * half);
+    if (row >= 0 && lane_index() % 4 == 0)
+      writer.product.output.scales[row][writer.first_channel / kScaleBlock] = scale;
+    inverse[half] = 1.0F / scale;
+  }
+  writer.write<kScaleBlock>(
+      [&](int i) { return pack_fp8(sums[i] * inverse[i / 2 % 2], sums[i + 1] * inverse[i / 2 % 2]); }, StoreChunk{});
+}
+
+template <typename C>
+__device__ inline void write_tile(const RowWriter& writer, float (&sums)[C::kRows / 2]) {
+  const auto as_floats = [&](int i) { return float2{sums[i], sums[i + 1]}; };
+  if constexpr (C::kEpilogue == Epilogue::kStoreBf16) {
+    writer.write<C::kChannels>([&](int i) { return pack_bf16(sums[i], sums[i + 1]); }, StoreChunk{});
+  } else if constexpr (C::kEpilogue == Epilogue::kStoreFloat) {
+    writer.write<C::kChannels>(as_floats, StoreChunk{});
+  } else if constexpr (C::kEpilogue == Epilogue::kAddFloat) {
+    writer.write<C::kChannels>(as_floats, AddChunk{});
+  } else if constexpr (C::kScaled) {
+    write_gated_fp8(writer, sums);
+  } else {
+    const auto gated = [&](int i) { return silu(sums[i]) * sums[C::kChannels / 2 + i]; };
+    writer.write<C::kChannels>([&](int i) { return pack_bf16(gated(i), gated(i + 1)); }, StoreChunk{});
+  }
+}
+
+}  // namespace headrace::cuda::wide

@@ -1,0 +1,112 @@
+// What the warps of the product kernel share. A block works through tiles of the output, and through each tile in steps
+// of 128 bytes along the matrix's columns:
+//
+//   scheduler (1 warp) -> tile -+-> weight loader (1 warp) -+-> ring of stages -> consumers (a warpgroup per 64 tokens)
+//                               +-> token loaders (2 warps) -+
+//
+// Tokens lie on wgmma's M side, where a thread needs only two of their scales. The tensor cores then multiply 64 rows
+// however few are real, which still takes a quarter of the time in which the weights arrive from memory.
+#pragma once
+
+#include "backend/cuda/runtime/hopper.cuh"
+#include "backend/cuda/wide/product.h"
+
+namespace headrace::cuda::wide {
+
+inline constexpr int kStepBytes = 128;
+inline constexpr int kConsumerTokens = 64;
+inline constexpr int kWarpTokens = 16;
+inline constexpr int kTokenLoaders = 2 * kWarpSize;
+
+// A tile is kTileTokens tokens by kTileRows rows of the matrix.
+template <WeightFormat kFormat, Epilogue kKind, int kTileTokens, int kTileRows>
+struct Config {
+  static constexpr bool kScaled = kFormat == WeightFormat::kFp8Block;
+  static constexpr Epilogue kEpilogue = kKind;
+  static constexpr int kTokens = kTileTokens;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kChannels = kKind == Epilogue::kGate ? kRows / 2 : kRows;  // Of the output.
+
+  // A part is as many of the tile's rows as share a scale. Under kGate, the parts are the gate and the up projection.
+  static constexpr int kPartRows = kRows < kScaleBlock ? kRows : kScaleBlock;
+  static constexpr int kParts = kRows / kPartRows;
+
+  static constexpr int kConsumers = kTokens / kConsumerTokens;
+  static constexpr int kConsumerWarps = kTokens / kWarpTokens;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kStages = 208 * 1024 / ((kTokens + kRows) * kStepBytes + kTokens * int{sizeof(float4)});
+};
+
+struct ProductArgs {
+  CUtensorMap weights;  // Bytes, with the rows of all groups on one axis. The box is one step of one part.
+  Product product;
+  TokenCount tokens;
+  int steps;
+};
+
+struct Tile {
+  int tokens;  // 0 after the last tile.
+  int group;
+  int first_channel;
+  bool shares_weights;  // With another tile.
+};
+
+// A place in a ring of kSlots buffers, each with a barrier for "full" and one for "empty".
+template <int kSlots>
+struct RingCursor {
+  int slot = 0;
+  uint32_t lap = 0;  // Modulo 2.
+
+  __device__ void wait_full(Mbarrier* full) const { full[slot].wait(lap); }
+  __device__ void wait_empty(Mbarrier* empty) const { empty[slot].wait(lap ^ 1); }
+
+  __device__ void advance() {
+    if (++slot == kSlots) slot = 0, lap ^= 1;
+  }
+};
+
+template <typename C>
+struct Pipeline {
+  std::byte weights[C::kStages][C::kRows * kStepBytes];
+  std::byte tokens[C::kStages][C::kTokens * kStepBytes];
+  std::byte staging[C::kConsumerWarps][kWarpTokens * kStepBytes];
+  float4 token_scales[C::kStages][C::kTokens];  // Of this step and the next three, in every fourth step.
+  float weight_scales[C::kStages][C::kParts];
+  Mbarrier full[C::kStages];
+  Mbarrier empty[C::kStages];
+
+  // The next tile. Its readers copy what they need at once, so the scheduler runs one tile ahead of the consumers.
+  Tile tile;
+  int input_rows[C::kTokens];
+  int output_rows[C::kTokens];  // -1 past the tile's tokens.
+  Mbarrier tile_full;
+  Mbarrier tile_empty;
+
+  __device__ void init_barriers() {
+    for (int stage = 0; stage < C::kStages; ++stage) {
+      full[stage].init(1 + (C::kScaled ? C::kParts : 0) + kTokenLoaders);
+      empty[stage].init(C::kConsumerWarps);
+    }
+    tile_full.init(kWarpSize);
+    tile_empty.init(C::kThreads - kWarpSize);
+    Mbarrier::publish();
+  }
+
+  // By every warp but the scheduler: calls copy_rows() while the tile's rows are here, and then work(tile).
+  template <typename CopyRows, typename Work>
+  __device__ void for_each_tile(const CopyRows& copy_rows, const Work& work) {
+    for (RingCursor<1> cursor;; cursor.advance()) {
+      cursor.wait_full(&tile_full);
+      Tile copy = tile;
+      copy.tokens = __shfl_sync(kAllLanes, copy.tokens, 0);  // Tells the compiler that branches on it are uniform.
+      if (copy.tokens == 0) return;
+      copy_rows();
+      tile_empty.arrive();
+      work(copy);
+    }
+  }
+};
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+}  // namespace headrace::cuda::wide

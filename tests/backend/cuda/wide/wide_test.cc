@@ -1,0 +1,256 @@
+// A step's tokens repeat a few patterns, so a few reference results check every row of every tile. The last live token
+// has an infinity and a NaN, and dead tokens, the gaps between rows and the workspace are NaN.
+#include "backend/cuda/wide/wide.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <functional>
+#include <set>
+
+#include "backend/cuda/wide/random_weights.h"
+#include "backend/cuda/wide/reference.h"
+
+namespace headrace::cuda::wide {
+namespace {
+
+using reference::Vector;
+using Patterns = std::vector<Vector>;
+
+constexpr int kPatterns = 23;
+constexpr int kGap = 8;  // Values between rows.
+
+struct StepSize {
+  int live;
+  int padded;
+};
+
+// Between them and the tests' shapes, they take every size of tile, partial tiles and a second band.
+constexpr std::array<StepSize, 9> kStepSizes{
+    {{0, 0}, {0, 32}, {1, 1}, {17, 32}, {64, 64}, {65, 200}, {256, 256}, {700, 700}, {2200, 2200}}};
+constexpr int kMostTokens = kStepSizes.back().padded;
+
+bool is_spoiled(StepSize size, int token) { return size.live > kPatterns && token == size.live - 1; }
+
+// Blocks differ in size, so that a wrong scale shows, and one is all zero. The values are exact in BF16.
+Vector random_pattern(int width, int seed) {
+  Vector values = random_vector<float>(width, seed);
+  for (int i = 0; i < width; ++i) {
+    const float size = seed == 1 && i < kScaleBlock ? 0 : 0.25F + random_unit(seed, i / kScaleBlock);
+    values[i] = bf16(values[i] * size);
+  }
+  return values;
+}
+
+Patterns random_patterns(int width) {
+  Patterns patterns;
+  for (int seed = 0; seed < kPatterns; ++seed) patterns.push_back(random_pattern(width, seed));
+  return patterns;
+}
+
+Patterns transformed(Patterns patterns, const std::function<Vector(const Vector&)>& function) {
+  for (Vector& pattern : patterns) pattern = function(pattern);
+  return patterns;
+}
+
+template <typename T>
+class TokenRows {
+ public:
+  TokenRows(StepSize size, size_t width)
+      : size_(size), width_(width), stride_(width + kGap), values_((size.padded + 1) * stride_) {}
+
+  TokenRows(StepSize size, const Patterns& patterns) : TokenRows(size, patterns[0].size()) {
+    std::vector<T> values(size.live * stride_, T(NAN));
+    for (int token = 0; token < size.live; ++token) {
+      T* const row = &values[token * stride_];
+      if (token < kPatterns) {
+        std::ranges::copy(patterns[token], row);
+      } else {
+        std::copy_n(row - kPatterns * stride_, width_, row);
+      }
+      if (is_spoiled(size, token)) std::ranges::copy(std::array{T(INFINITY), T(NAN)}, row);
+    }
+    values_.upload(values);
+  }
+
+  PerToken<T> view() const { return {values_.data(), static_cast<int64_t>(stride_)}; }
+
+  // Each row, less `before`, is near its pattern's result, and has the same bits as its pattern's other rows.
+  void expect(const Patterns& results, double tolerance, const Patterns& before = {}) const {
+    const std::vector<T> values = values_.download();
+    for (int token = 0; token < size_.live && !is_spoiled(size_, token); ++token) {
+      const T* const row = &values[token * stride_];
+      ASSERT_TRUE(std::isnan(static_cast<float>(row[width_]))) << "written past token " << token;
+      if (token >= kPatterns) {
+        ASSERT_EQ(std::memcmp(row, row - kPatterns * stride_, width_ * sizeof(T)), 0) << "token " << token;
+        continue;
+      }
+      Vector change(row, row + width_);
+      Vector result = results[token];
+      result.resize(width_);
+      if (!before.empty()) std::ranges::transform(change, before[token], change.begin(), std::minus{});
+      ASSERT_LT(relative_error(change, result), tolerance) << "token " << token;
+    }
+    ASSERT_TRUE(std::isnan(static_cast<float>(values[size_.padded * stride_]))) << "written past the last token";
+  }
+
+ private:
+  StepSize size_;
+  size_t width_;
+  size_t stride_;
+  DeviceArray<T> values_;
+};
+
+class WideTest : public testing::TestWithParam<WeightFormat> {
+ protected:
+  void SetUp() override {
+    if (!has_gpu()) GTEST_SKIP() << "No GPU";
+  }
+
+  static bool is_fp8() { return GetParam() == WeightFormat::kFp8Block; }
+
+  // A rounding to BF16 errs by about 2^-9, and FP8 tensor cores keep 14 bits of a partial sum.
+  static constexpr double kProductTolerance = 3e-3;
+
+  // Those errors tip about one in a hundred of the gated values into the next FP8 value, which is a tenth away.
+  static double mlp_tolerance() { return is_fp8() ? 2e-2 : 4e-3; }
+
+  static void for_each_step(size_t workspace_bytes, const std::function<void(StepSize, const Context&)>& run) {
+    DeviceArray<std::byte> workspace(workspace_bytes);
+    for (const StepSize size : kStepSizes) {
+      SCOPED_TRACE(testing::Message() << size.live << " live tokens of " << size.padded);
+      const DeviceArray<int> live(std::vector{size.live});
+      workspace.fill_bytes(0xFF);
+      run(size, {.tokens = {live.data(), size.padded}, .workspace = workspace.data()});
+    }
+  }
+
+  template <typename Output>
+  void check_project(int rows, int hidden) {
+    SCOPED_TRACE(testing::Message() << rows << " x " << hidden);
+    const Matrix matrix = weights_.matrix(GetParam(), rows, hidden);
+    const Norm norm = weights_.norm(hidden);
+    const Patterns inputs = random_patterns(hidden);
+    const Patterns results =
+        transformed(inputs, [&](const Vector& x) { return reference::product(matrix, reference::normalize(norm, x)); });
+    for_each_step(workspace_bytes(matrix, kMostTokens), [&](StepSize size, const Context& context) {
+      const TokenRows<float> residual(size, inputs);
+      const TokenRows<Output> out(size, matrix.rows);
+      project(matrix, {residual.view(), hidden, norm}, out.view(), context);
+      out.expect(results, kProductTolerance);
+    });
+  }
+
+  void check_experts(const ExpertsShape& shape, bool renormalize = true) {
+    ExpertWeights experts = weights_.experts(GetParam(), shape);
+    experts.renormalize = renormalize;
+    const Norm norm = weights_.norm(shape.hidden);
+
+    constexpr float kClearMargin = 5e-4F;  // A closer race could go either way.
+    Patterns inputs;
+    Patterns results;
+    std::vector<reference::Routing> routings;
+    for (int seed = 0; inputs.size() < kPatterns; ++seed) {
+      const Vector input = random_pattern(shape.hidden, seed);
+      const Vector normalized = reference::normalize(norm, input);
+      const reference::Routing routing = reference::route(experts, normalized);
+      if (routing.margin < kClearMargin) continue;
+      inputs.push_back(input);
+      results.push_back(reference::experts(experts, normalized));
+      routings.push_back(routing);
+    }
+
+    for_each_step(workspace_bytes(experts, kMostTokens), [&](StepSize size, const Context& context) {
+      constexpr int kEarlierCount = 1000;
+      const DeviceArray<int> distinct(std::vector{kEarlierCount});
+      const TokenRows<float> residual(size, inputs);
+      add_experts(experts, {residual.view(), shape.hidden, norm}, distinct.data(), context);
+      residual.expect(results, mlp_tolerance(), inputs);
+
+      std::set<int> picked;
+      for (int token = 0; token < std::min(size.live, kPatterns); ++token) {
+        picked.insert(routings[token].experts.begin(), routings[token].experts.end());
+      }
+      const int others = distinct.download()[0] - kEarlierCount - static_cast<int>(picked.size());
+      EXPECT_GE(others, 0);
+      EXPECT_LE(others, is_spoiled(size, size.live - 1) ? shape.active : 0);
+    });
+  }
+
+  RandomWeights weights_;
+};
+
+TEST_P(WideTest, ProjectsToBf16) {
+  check_project<bf16>(6784, 2304);
+  check_project<bf16>(960, 576);
+  check_project<bf16>(128, 64);
+}
+
+TEST_P(WideTest, ProjectsToFloat) {
+  check_project<float>(4200, 576);
+  check_project<float>(256, 8256);
+}
+
+TEST_P(WideTest, AddsAProjection) {
+  for (const auto& shape : {std::pair{2304, 4096}, {576, 576}}) {
+    const int hidden = shape.first;
+    const Matrix matrix = weights_.matrix(GetParam(), hidden, shape.second);
+    const Patterns inputs = random_patterns(matrix.cols);
+    const Patterns before = random_patterns(hidden);
+    const Patterns results = transformed(inputs, [&](const Vector& x) { return reference::product(matrix, x); });
+    for_each_step(workspace_bytes(matrix, kMostTokens), [&](StepSize size, const Context& context) {
+      const TokenRows<bf16> in(size, inputs);
+      const TokenRows<float> residual(size, before);
+      add_projection(matrix, in.view(), {residual.view(), hidden}, context);
+      residual.expect(results, kProductTolerance, before);
+    });
+  }
+}
+
+TEST_P(WideTest, AddsAnMlp) {
+  for (const auto& shape : {std::pair{2304, 9216}, {576, 1536}, {576, 192}}) {
+    const int hidden = shape.first;
+    const Mlp mlp = weights_.mlp(GetParam(), hidden, shape.second);
+    const Norm norm = weights_.norm(hidden);
+    const Patterns inputs = random_patterns(hidden);
+    const Patterns results =
+        transformed(inputs, [&](const Vector& x) { return reference::mlp(mlp, reference::normalize(norm, x)); });
+    for_each_step(workspace_bytes(mlp, kMostTokens), [&](StepSize size, const Context& context) {
+      const TokenRows<float> residual(size, inputs);
+      add_mlp(mlp, {residual.view(), hidden, norm}, context);
+      residual.expect(results, mlp_tolerance(), inputs);
+    });
+  }
+}
+
+TEST_P(WideTest, AddsKimiLinearsExperts) {
+  check_experts({.hidden = 2304, .width = 1024, .routed = 256, .active = 8, .has_shared = true});
+}
+
+TEST_P(WideTest, AddsFewExpertsWithPartialBlocks) {
+  check_experts({.hidden = 576, .width = 192, .routed = 8, .active = 2}, /*renormalize=*/false);
+}
+
+TEST_P(WideTest, AddsTheMostExperts) {
+  check_experts({.hidden = 256, .width = 64, .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, WideTest, testing::Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block),
+                         [](const auto& test) { return test.param == WeightFormat::kBFloat16 ? "Bf16" : "Fp8"; });
+
+TEST_F(WideTest, MultipliesWithoutAWorkspace) {
+  const Matrix matrix = weights_.matrix(WeightFormat::kBFloat16, 4096, 512);
+  const Patterns inputs = random_patterns(matrix.cols);
+  const Patterns results = transformed(inputs, [&](const Vector& x) { return reference::product(matrix, x); });
+  for_each_step(1, [&](StepSize size, const Context& context) {
+    const TokenRows<bf16> in(size, inputs);
+    const TokenRows<bf16> out(size, matrix.rows);
+    multiply(matrix, in.view(), out.view(), {.tokens = context.tokens});
+    out.expect(results, kProductTolerance);
+  });
+}
+
+}  // namespace
+}  // namespace headrace::cuda::wide
