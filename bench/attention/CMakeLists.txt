@@ -1,0 +1,3 @@
+if(HEADRACE_CUDA)
+  headrace_benchmark(attention_bench SOURCES attention_bench.cc LIBRARIES headrace_cuda_attention)
+endif()

@@ -71,6 +71,12 @@ __device__ inline uint32_t cluster_address(const void* pointer, int rank) {
   return address;
 }
 
+__device__ inline void store_in_cluster(float2* pointer, int rank, float2 value) {
+  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(cluster_address(pointer, rank)), "f"(value.x),
+               "f"(value.y)
+               : "memory");
+}
+
 // A barrier in shared memory. A phase ends when its arrivals and the bytes that they announced are all in.
 class Mbarrier {
  public:
@@ -145,6 +151,16 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, Mbarrier& barr
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
       "l"(&map), "r"(barrier.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ inline void tma_load(void* to, const CUtensorMap& map, Mbarrier& barrier, const int (&at)[5],
+                                CachePolicy policy = CachePolicy::kNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(barrier.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "l"(static_cast<uint64_t>(policy))
       : "memory");
 }
 

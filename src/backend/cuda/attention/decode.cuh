@@ -1,0 +1,160 @@
+// Attention of one token a row over its pages, divided as split.cuh describes. Bound by reading the pages once: the
+// heads that share keys are the rows of one tile of queries.
+//
+// `Cache` describes the pages:
+//
+//   kKeySize, kValueSize
+//   kWarpgroups, kStages                   the warpgroups all compute the scores, and divide the values' columns
+//   Stage                                  a tile's keys() and values()
+//   prefetch(), load(stage, barrier, run)
+#pragma once
+
+#include "backend/cuda/attention/split.cuh"
+
+namespace headrace::cuda::attention {
+
+template <typename Cache>
+struct Decode {
+  static constexpr int kThreads = (Cache::kWarpgroups + 1) * kWarpgroupSize;
+
+  // A block's part of one strand.
+  struct Job {
+    int tiles;
+    int blank_keys;  // In its last tile.
+    int heads;
+    int slot;
+  };
+
+  struct Shared {
+    JobQueue<Job, kWarpgroupRows, Cache::kKeySize> jobs;
+    Ring<typename Cache::Stage, Cache::kStages> stages;
+  };
+
+  Cache cache;
+  TileMap<kWarpgroupRows, Cache::kKeySize> queries;  // A row for each head of each row.
+  Rows rows;
+  Split split;
+  float scale;
+
+  // Loads `tiles` tiles of one strand, from `place` on, as job number `n`. One thread calls it.
+  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Place& place, int tiles) const {
+    const DeviceRow row = rows.rows[place.row];
+    const int strand_tiles = Split::strand_tiles(row);
+    const int strand = place.offset / strand_tiles;
+    const int first_tile = place.offset % strand_tiles;
+    const int head_in_group = strand % split.group_strands() * kWarpgroupRows;
+    const int head = strand / split.group_strands() * split.group + head_in_group;
+    const Job job{.tiles = tiles,
+                  .blank_keys = max((first_tile + tiles) * kDecodeKeys - key_count(row), 0),
+                  .heads = min(split.group - head_in_group, kWarpgroupRows),
+                  .slot = place.row * split.row_strands() + strand + static_cast<int>(blockIdx.x)};
+
+    // Earlier steps wrote all tiles but the strand's last, so the ring can fill before the queries exist.
+    const int early = min(min(tiles, strand_tiles - 1 - first_tile), n == 0 ? Cache::kStages : Cache::kStages - 1);
+#pragma unroll 1
+    for (int tile = 0; tile <= tiles; ++tile) {
+      if (tile == early) {
+        wait_for_earlier_kernels();
+        shared.jobs.post(n, job, queries, {.row = place.row * split.heads + head, .count = job.heads});
+      }
+      if (tile == tiles) break;
+      const int first = (first_tile + tile) * kDecodeKeys;
+      const KeyRun run{rows.pages + row.kv_pages, head, first, min(key_count(row) - first, kDecodeKeys)};
+      shared.stages.fill(loaded + tile, [&](auto& stage, Mbarrier& barrier) { cache.load(stage, barrier, run); });
+    }
+  }
+
+  __device__ void load(Shared& shared) const {
+    const int total = split.tiles_before(rows, rows.count);
+    const int share = split.share_of(total);
+    const int first = static_cast<int>(blockIdx.x) * share;
+    const int tiles = min(total - first, share);
+    const auto row_tiles = [&](int row) { return split.row_strands() * Split::strand_tiles(rows.rows[row]); };
+    unsigned n = 0;
+    for (int loaded = 0; loaded < tiles; ++n) {
+      const Place place = locate(rows.count, first + loaded, row_tiles);
+      const int strand_tiles = Split::strand_tiles(rows.rows[place.row]);
+      const int job_tiles = min(strand_tiles - place.offset % strand_tiles, tiles - loaded);
+      if (elect_one()) load_job(shared, n, loaded, place, job_tiles);
+      __syncwarp();
+      loaded += job_tiles;
+    }
+    if (lane_index() == 0) shared.jobs.close(n);
+    // Other idle blocks leave at once, which makes room for the next kernel.
+    if (blockIdx.x == 0) wait_for_earlier_kernels();
+  }
+
+  __device__ void consume(Shared& shared, int warpgroup) const {
+    constexpr int kValues = Cache::kValueSize / Cache::kWarpgroups;
+    unsigned consumed = 0;
+    for (unsigned n = 0;; ++n) {
+      const Job job = shared.jobs.take(n);
+      if (job.tiles == 0) return;
+
+      Flash<kDecodeKeys, kValues> flash;
+      for (int left = job.tiles; left > 0; --left, ++consumed) {
+        const auto& stage = shared.stages.wait(consumed);
+        flash.start_scores(shared.jobs.queries[n], 0, stage.keys());
+        flash.finish_scores();
+        if (left == 1) {
+          shared.jobs.queries.release(n);
+          flash.mask(job.blank_keys, [](int) { return kDecodeKeys; });
+        }
+        flash.exponentiate(scale);
+        flash.prepare_values();
+        flash.start_values(stage.values(), warpgroup * kValues);
+        flash.finish_values();
+        shared.stages.release(consumed);
+      }
+
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int head = flash.query(half) - (kWarpgroupRows - job.heads);
+        const int64_t index = int64_t{job.slot} * split.slot_heads() + head;
+        const float log_sum =
+            flash.store(half, split.values + index * Cache::kValueSize + warpgroup * kValues, head >= 0);
+        if (head >= 0 && warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[index] = log_sum;
+      }
+    }
+  }
+};
+
+template <typename Cache>
+__global__ void __launch_bounds__(Decode<Cache>::kThreads, 1)
+    decode_kernel(const __grid_constant__ Decode<Cache> decode) {
+  constexpr int kConsumerWarps = Cache::kWarpgroups * kWarpgroupWarps;
+  auto& shared = shared_memory<typename Decode<Cache>::Shared>();
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    decode.cache.prefetch();
+    decode.queries.prefetch();
+    shared.jobs.queries.init(kConsumerWarps);
+    shared.stages.init(kConsumerWarps);
+    Mbarrier::publish();
+  }
+  __syncthreads();
+
+  const int warp = uniform_warp_index();
+  if (warp < kConsumerWarps) {
+    if constexpr (Cache::kWarpgroups > 1) grow_registers<kConsumerRegisters>();
+    decode.consume(shared, warp / kWarpgroupWarps);
+  } else {
+    if constexpr (Cache::kWarpgroups > 1) shrink_registers<kLoaderRegisters>();
+    if (warp == kConsumerWarps) decode.load(shared);
+  }
+}
+
+// `queries` is [rows][heads][kKeySize]. The results are left in `split`.
+template <typename Cache>
+void launch_decode(const Cache& cache, const bf16* queries, const Rows& rows, const Split& split, float scale,
+                   cudaStream_t stream) {
+  using Kernel = Decode<Cache>;
+  const Kernel decode{cache,
+                      {{queries, Cache::kKeySize}, rows.count * split.heads, Cache::kKeySize},
+                      rows,
+                      split,
+                      scale_in_base_two(scale)};
+  launch(decode_kernel<Cache>, {split.blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, stream, decode);
+}
+
+}  // namespace headrace::cuda::attention

@@ -1,0 +1,181 @@
+// A warpgroup's attention of 64 queries over one tile of keys after another, with an online softmax.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "backend/cuda/attention/tiles.cuh"
+#include "backend/cuda/runtime/wgmma.cuh"
+
+namespace headrace::cuda::attention {
+
+// The maximum of no scores. Being finite, it can be subtracted from itself.
+inline constexpr float kLowestScore = -1e30F;
+
+// Scores, their maxima and the logarithms of their sums are all in base 2.
+inline float scale_in_base_two(float scale) { return scale * std::numbers::log2e_v<float>; }
+
+__device__ inline float power_of_two(float exponent) {
+  float power = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+// Lane t of each four gives word i to lane i, as its word t.
+__device__ inline uint4 transpose_in_quad(uint4 words) {
+  const auto trade = [](uint32_t& low, uint32_t& high, int distance) {
+    const bool upper = (lane_index() & distance) != 0;
+    const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+    low = upper ? received : low;
+    high = upper ? high : received;
+  };
+  trade(words.x, words.y, 1);
+  trade(words.z, words.w, 1);
+  trade(words.x, words.z, 2);
+  trade(words.y, words.w, 2);
+  return words;
+}
+
+// For each tile: start_scores(); after the product, mask() if need be, exponentiate() and prepare_values(); then
+// start_values(). The two products may run while the softmax of another tile is computed.
+//
+// A thread works on two queries, which `half` tells apart, and four neighbouring lanes share them.
+template <int kKeys, int kValues>
+class Flash {
+ public:
+  // What suspend() writes for each thread.
+  static constexpr int kSavedVectors = kValues / 8 + 1;
+
+  __device__ static int query(int half) {
+    return static_cast<int>(threadIdx.x) % kWarpgroupSize / kWarpSize * 16 + lane_index() / 4 + 8 * half;
+  }
+
+  template <int kQueries, int kKeySize>
+  __device__ void start_scores(const Tile<kQueries, kKeySize>& queries, int first_query,
+                               const Tile<kKeys, kKeySize>& keys) {
+    const auto a = SharedOperand::at(queries.panels[0][first_query]);
+    const auto b = SharedOperand::at(&keys);
+    wgmma_begin();
+#pragma unroll
+    for (int column = 0; column < kKeySize; column += 16) {
+      const int panel = column / kPanelColumns;
+      const int bytes = column % kPanelColumns * sizeof(bf16);
+      wgmma_bf16(scores_, a + (panel * Tile<kQueries, kKeySize>::kPanelBytes + bytes),
+                 b + (panel * kPanelBytes + bytes), column > 0);
+    }
+    wgmma_commit();
+  }
+
+  // kLater products were started after this one.
+  template <int kLater = 0>
+  __device__ void finish_scores() {
+    wgmma_wait<kLater>();
+    pin(scores_);
+  }
+
+  // Hides the tile's blank rows, and from a query all keys after the first visible(query).
+  template <typename Visible>
+  __device__ void mask(int blank, const Visible& visible) {
+    const int first_key = 2 * (lane_index() % 4) - blank;
+    const int limits[] = {max(visible(query(0)), 0), max(visible(query(1)), 0)};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const unsigned key = first_key + i / 4 * 8 + i % 2;
+      if (key >= static_cast<unsigned>(limits[half_of(i)])) scores_[i] = -INFINITY;
+    }
+  }
+
+  __device__ void exponentiate(float scale) {
+    float largest[] = {scores_[0], scores_[2]};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) largest[half_of(i)] = fmaxf(largest[half_of(i)], scores_[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float next = fmaxf(max_[half], warp_max<4>(largest[half]) * scale);
+      decay_[half] = power_of_two(max_[half] - next);
+      max_[half] = next;
+      sum_[half] *= decay_[half];
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores_[i] = power_of_two(fmaf(scores_[i], scale, -max_[half_of(i)]));
+      sum_[half_of(i)] += scores_[i];
+    }
+    pin(scores_);
+  }
+
+  // The previous tile's values must be finished.
+  __device__ void prepare_values() {
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = pack_bf16(scores_[2 * i], scores_[2 * i + 1]);
+#pragma unroll
+    for (int i = 0; i < kValues / 2; ++i) out_[i] *= decay_[half_of(i)];
+    pin(out_);
+  }
+
+  template <int kColumns>
+  __device__ void start_values(const Tile<kKeys, kColumns>& values, int first_column = 0) {
+    const auto b = SharedOperand::at(values.panels[first_column / kPanelColumns], kPanelBytes);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      wgmma_bf16<true>(out_, weights_[step], b + step * (kPanelBytes / kSteps), true);
+    }
+    wgmma_commit();
+  }
+
+  __device__ void finish_values() {
+    wgmma_wait();
+    pin(out_);
+  }
+
+  // Writes the kValues results of query(half), if `wanted`, and returns the logarithm of its sum. Whole warps call it.
+  __device__ float store(int half, bf16* to, bool wanted) const {
+    const float sum = warp_sum<4>(sum_[half]);
+    const float inverse = __fdividef(1, sum);
+    const auto word = [&](int column) {
+      const int i = column / 2 + 2 * half;
+      return pack_bf16(out_[i] * inverse, out_[i + 1] * inverse);
+    };
+#pragma unroll
+    for (int column = 0; column < kValues; column += 32) {
+      const uint4 piece = transpose_in_quad({word(column), word(column + 8), word(column + 16), word(column + 24)});
+      if (wanted) store_piece(to + column + lane_index() % 4 * kPieceValues, piece);
+    }
+    return max_[half] + __log2f(sum);
+  }
+
+  // Saves this thread's state between tiles in every `stride`-th vector, from where a later kernel can resume it.
+  __device__ void suspend(float4* to, int stride) const {
+    to[0] = {max_[0], max_[1], sum_[0], sum_[1]};
+#pragma unroll
+    for (int i = 0; i < kValues / 2; i += 4)
+      to[(i / 4 + 1) * stride] = {out_[i], out_[i + 1], out_[i + 2], out_[i + 3]};
+  }
+
+  __device__ void resume(const float4* from, int stride) {
+    const auto spread = [](float4 saved, float& x, float& y, float& z, float& w) {
+      x = saved.x, y = saved.y, z = saved.z, w = saved.w;
+    };
+    spread(from[0], max_[0], max_[1], sum_[0], sum_[1]);
+#pragma unroll
+    for (int i = 0; i < kValues / 2; i += 4) {
+      spread(from[(i / 4 + 1) * stride], out_[i], out_[i + 1], out_[i + 2], out_[i + 3]);
+    }
+  }
+
+ private:
+  static constexpr int kSteps = kKeys / 16;
+  static constexpr int kPanelBytes = Tile<kKeys, kPanelColumns>::kPanelBytes;
+
+  __device__ static constexpr int half_of(int accumulator) { return accumulator / 2 % 2; }
+
+  float scores_[kKeys / 2];
+  uint32_t weights_[kSteps][4];
+  float out_[kValues / 2] = {};
+  float max_[2] = {kLowestScore, kLowestScore};
+  float sum_[2] = {};  // Over this thread's keys.
+  float decay_[2];     // What the latest tile's maximum does to the earlier weights.
+};
+
+}  // namespace headrace::cuda::attention

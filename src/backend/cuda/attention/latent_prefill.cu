@@ -1,0 +1,122 @@
+// Latent attention for many tokens a row. Latents are expanded to every head's keys and values, because a query then
+// costs under a third of what it would against the latents. The workspace holds a bounded number of keys, so the rows
+// go in passes: as many whole rows as fit, or a piece of a long row's earlier context.
+#include <algorithm>
+
+#include "backend/cuda/attention/latent.cuh"
+#include "backend/cuda/attention/prefill.cuh"
+#include "backend/cuda/runtime/memory.h"
+#include "backend/cuda/wide/wide.h"
+
+namespace headrace::cuda {
+namespace attention {
+namespace {
+
+constexpr int kGatherWarps = 8;
+
+struct Workspace {
+  static constexpr int kFewestKeys = 1024;  // Keeps a pass worth its launches when steps are small.
+
+  int keys;
+  PerToken<bf16> latents;   // [keys][c | r]
+  PerToken<bf16> expanded;  // [keys][heads][k | v]
+  float4* carried;
+  int* drawn_jobs;
+
+  Workspace(Carver& carver, int heads, const StepLimits& limits)
+      : keys(std::max(limits.tokens, kFewestKeys)),
+        latents{carver.take<bf16>(int64_t{keys} * kCachedValues), kCachedValues},
+        expanded{carver.take<bf16>(int64_t{keys} * heads * 2 * kHeadSize), heads * 2 * kHeadSize},
+        carried(carver.take<float4>(carried_vectors<kHeadSize>(heads, limits.tokens))),
+        drawn_jobs(carver.take<int>(1)) {}
+};
+
+// Packs the pass's latents, one for each warp. Those of new tokens are normalised and appended on the way.
+__global__ void __launch_bounds__(kGatherWarps* kWarpSize)
+    gather_kernel(const LatentAttentionArgs args, const Pass pass, const Workspace workspace) {
+  let_next_kernel_start();
+  const int index = static_cast<int>(blockIdx.x * kGatherWarps + threadIdx.x / kWarpSize);
+  const Place place = locate(pass.rows.count, index, [&](int row) { return pass.keys_of(row); });
+  if (place.row == pass.rows.count) return;
+  const DeviceRow row = pass.rows.rows[place.row];
+  const int key = pass.first_key_of(place.row) + place.offset;
+  bf16* cached = cached_token(args.cache, pass.rows.pages + row.kv_pages, key, kCachedValues);
+  const LatentNorm norm(args.latent_norm);
+  wait_for_earlier_kernels();
+
+  const bool is_new = key >= row.position;
+  Latent latent(is_new ? args.compressed[row.first_token + key - row.position] : cached);
+  if (is_new) {
+    latent.apply(norm);
+    latent.store(cached);
+  }
+  latent.store(workspace.latents[index]);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.drawn_jobs = 0;
+}
+
+struct ExpandedLatents {
+  static constexpr int kKeySize = kQuerySize;
+  static constexpr int kValueSize = kHeadSize;
+  static constexpr int kKeys = 128;
+  static constexpr int kStages = 2;
+  static constexpr bool kPacked = true;
+
+  TileMap<kKeys, kHeadSize> expanded;
+  TileMap<kKeys, kSharedKeySize> latents;
+
+  __device__ void load_keys(Tile<kKeys, kKeySize>& tile, Mbarrier& barrier, const KeyRun& run) const {
+    expanded.load(&tile, barrier, {run.first, run.count, 2 * run.head * kHeadSize});
+    latents.load(tile.panels[kHeadSize / kPanelColumns], barrier, {run.first, run.count, kLatentSize});
+  }
+
+  __device__ void load_values(Tile<kKeys, kValueSize>& tile, Mbarrier& barrier, const KeyRun& run) const {
+    expanded.load(&tile, barrier, {run.first, run.count, (2 * run.head + 1) * kHeadSize});
+  }
+};
+
+void run_pass(const LatentAttentionArgs& args, const Workspace& workspace, const Pass& pass, int keys,
+              cudaStream_t stream) {
+  launch(gather_kernel, {ceil_div(keys, kGatherWarps), kGatherWarps * kWarpSize}, stream, args, pass, workspace);
+  wide::multiply(args.expand, workspace.latents, workspace.expanded, {.tokens = {.padded = keys}, .stream = stream});
+  const ExpandedLatents source{{workspace.expanded, keys, args.heads * 2 * kHeadSize},
+                               {workspace.latents, keys, kCachedValues}};
+  launch_prefill(source, args.queries,
+                 {pass, args.heads, args.scale, args.out, workspace.drawn_jobs, workspace.carried}, stream);
+}
+
+Rows some_of(const Rows& rows, int first, int count) {
+  return {.rows = rows.rows + first, .pages = rows.pages, .count = count, .host_rows = rows.host_rows + first};
+}
+
+}  // namespace
+}  // namespace attention
+
+size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits) {
+  Carver carver;
+  const attention::Workspace workspace(carver, heads, limits);
+  return std::max(carver.bytes(), attention::latent_decode_workspace_bytes(heads, limits));
+}
+
+void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
+  using namespace attention;
+  if (count_tokens(rows, args.limits) == 0) return;
+  Carver carver(args.workspace);
+  const Workspace workspace(carver, args.heads, args.limits);
+
+  for (int first = 0, end = 0; first < rows.count; first = end) {
+    const DeviceRow& row = rows.host_rows[first];
+    int first_key = 0;
+    while (key_count(row) - first_key > workspace.keys) {
+      const int end_key = std::min(first_key + workspace.keys, row.position);
+      run_pass(args, workspace, {some_of(rows, first, 1), first_key, end_key}, end_key - first_key, stream);
+      first_key = end_key;
+    }
+    int keys = key_count(row) - first_key;
+    for (end = first + 1; end < rows.count && keys + key_count(rows.host_rows[end]) <= workspace.keys; ++end) {
+      keys += key_count(rows.host_rows[end]);
+    }
+    run_pass(args, workspace, {some_of(rows, first, end - first), first_key}, keys, stream);
+  }
+}
+
+}  // namespace headrace::cuda

@@ -1,0 +1,112 @@
+// Finding one's way among the step's rows, and the 16-byte pieces in which tokens are moved.
+#pragma once
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/runtime/math.cuh"
+
+namespace headrace::cuda::attention {
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
+
+// The keys that a row has once its tokens are appended. A dead row has none.
+HEADRACE_PORTABLE int key_count(const DeviceRow& row) {
+  return row.token_count > 0 ? row.position + row.token_count : 0;
+}
+
+// The sum of size_of(row) over the rows before `end`, computed by each aligned group of kLanes lanes.
+template <int kLanes = kWarpSize, typename SizeOf>
+__device__ inline int sum_over_rows(int end, const SizeOf& size_of) {
+  int sum = 0;
+  for (int row = lane_index() % kLanes; row < end; row += kLanes) sum += size_of(row);
+#pragma unroll
+  for (int offset = kLanes / 2; offset > 0; offset /= 2) sum += __shfl_xor_sync(kAllLanes, sum, offset);
+  return sum;
+}
+
+struct Place {
+  int row = 0;
+  int offset = 0;
+};
+
+// Lays `rows` rows of size_of(row) items end to end, and finds item `index`. Past the last item, the place's row is
+// `rows`. A whole warp calls it with the same arguments.
+template <typename SizeOf>
+__device__ inline Place locate(int rows, int index, const SizeOf& size_of) {
+  const int lane = lane_index();
+  for (int first = 0; first < rows; first += kWarpSize) {
+    const int size = first + lane < rows ? size_of(first + lane) : 0;
+    const int total = __reduce_add_sync(kAllLanes, size);
+    if (index < total) {
+      int end = size;
+#pragma unroll
+      for (int offset = 1; offset < kWarpSize; offset *= 2) {
+        const int earlier = __shfl_up_sync(kAllLanes, end, offset);
+        if (lane >= offset) end += earlier;
+      }
+      const int found = __popc(__ballot_sync(kAllLanes, end <= index));
+      return {first + found, index - __shfl_sync(kAllLanes, end - size, found)};
+    }
+    index -= total;
+  }
+  return {rows, 0};
+}
+
+// What is cached for `position` of the row whose list of pages is given.
+__device__ inline bf16* cached_token(const KvCache& cache, const Page* pages, int position, int cached_values) {
+  const int page_tokens = cache.arena.page_tokens;
+  return cache.arena.at<bf16>(pages[position / page_tokens], cache.offset) + position % page_tokens * cached_values;
+}
+
+inline constexpr int kPieceValues = 8;
+
+__device__ inline uint4 load_piece(const bf16* from) { return *reinterpret_cast<const uint4*>(from); }
+__device__ inline void store_piece(bf16* to, uint4 piece) { *reinterpret_cast<uint4*>(to) = piece; }
+
+// A piece in fp32.
+struct Floats {
+  float values[kPieceValues] = {};
+
+  __device__ static Floats of(uint4 piece) {
+    const float2 x = unpack_bf16(piece.x);
+    const float2 y = unpack_bf16(piece.y);
+    const float2 z = unpack_bf16(piece.z);
+    const float2 w = unpack_bf16(piece.w);
+    return {{x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y}};
+  }
+
+  // `from` is 16-byte aligned.
+  __device__ static Floats load(const float* from) {
+    const float4 low = reinterpret_cast<const float4*>(from)[0];
+    const float4 high = reinterpret_cast<const float4*>(from)[1];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+  __device__ uint4 rounded() const {
+    return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]), pack_bf16(values[4], values[5]),
+            pack_bf16(values[6], values[7])};
+  }
+
+  __device__ void scale(float factor) {
+#pragma unroll
+    for (float& value : values) value *= factor;
+  }
+};
+
+// The RMS norm of a vector that kLanes lanes hold, each with two pieces and their weights.
+template <int kLanes>
+__device__ inline void normalize(Floats (&pieces)[2], const Floats (&weights)[2], float epsilon) {
+  float squares = 0;
+#pragma unroll
+  for (const Floats& piece : pieces) {
+#pragma unroll
+    for (const float value : piece.values) squares += value * value;
+  }
+  const float factor = rsqrtf(warp_sum<kLanes>(squares) / (2 * kLanes * kPieceValues) + epsilon);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) pieces[half].values[i] *= factor * weights[half].values[i];
+  }
+}
+
+}  // namespace headrace::cuda::attention
