@@ -43,6 +43,9 @@ void refuse_variants(const Config& config) {
   config.expect("topk_group", 1);
   config.expect("latent_moe_use_norm", false);
   config.expect_absent("routed_expert_hidden_size");
+  // transformers also accepts these keys, which are DeepSeek's.
+  config.expect("n_group", 1);
+  config.expect("norm_topk_prob", config.find<bool>("moe_renormalize").value_or(true));
 
   config.expect("num_nextn_predict_layers", 0);
   config.expect_absent("attn_res_block_size");

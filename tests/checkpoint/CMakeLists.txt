@@ -1,0 +1,1 @@
+headrace_test(checkpoint_test SOURCES checkpoint_test.cc config_test.cc LIBRARIES headrace_checkpoint)

@@ -1,0 +1,262 @@
+#include "models/load.h"
+
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
+
+#include "blocks/cache_layout.h"
+#include "blocks/cost.h"
+#include "blocks/inventory.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/test_folder.h"
+#include "core/json.h"
+
+namespace headrace {
+namespace {
+
+using testing::ElementsAre;
+using Tensors = std::map<std::string, Shape>;
+
+constexpr std::string_view kKimiLinear = R"({
+  "model_type": "kimi_linear", "vocab_size": 500, "hidden_size": 256, "num_hidden_layers": 2, "rms_norm_eps": 1e-5,
+  "model_max_length": 4096, "eos_token_id": 2, "num_attention_heads": 2, "intermediate_size": 128,
+  "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2},
+  "num_experts": 4, "num_experts_per_token": 2, "num_shared_experts": 1, "moe_intermediate_size": 64,
+  "routed_scaling_factor": 2.5})";
+
+constexpr std::string_view kLlama = R"({
+  "model_type": "llama", "vocab_size": 500, "hidden_size": 256, "num_hidden_layers": 1, "rms_norm_eps": 1e-5,
+  "max_position_embeddings": 4096, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128})";
+
+Shape stored_shape(const Weight& weight) {
+  if (weight.name.ends_with("A_log")) return {1, 1, weight.cols, 1};
+  if (weight.name.ends_with("conv1d.weight")) return {weight.rows, 1, weight.cols};
+  return weight.rows == 1 ? Shape{weight.cols} : Shape{weight.rows, weight.cols};
+}
+
+double deviation(const Weight& weight) {
+  std::vector<float> values(weight.size());
+  read_floats(weight, 0, weight.size(), values.data());
+  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / std::ssize(values));
+}
+
+class LoadTest : public testing::Test {
+ protected:
+  void configure(std::string_view base, std::string_view patch = "{}") const {
+    SortedJson config = SortedJson::parse(base);
+    config.merge_patch(SortedJson::parse(patch));
+    folder.write("config.json", config.dump());
+  }
+
+  Model dummy(bool quantize = false) const {
+    return load_model(folder.path(), {.quantize_fp8 = quantize, .dummy_weights = true});
+  }
+
+  Tensors expected_tensors() const {
+    const Model model = dummy();
+    Tensors tensors;
+    for (const Weight* weight : weights_of(model)) tensors[weight->name] = stored_shape(*weight);
+    return tensors;
+  }
+
+  // Loads from a sparse file, in which all tensors start at the first byte.
+  Model load(const Tensors& tensors) const {
+    SortedJson header;
+    int64_t largest = 0;
+    for (const auto& [name, shape] : tensors) {
+      const int64_t bytes = std::reduce(shape.begin(), shape.end(), int64_t{2}, std::multiplies());
+      header[name] = {{"dtype", "BF16"}, {"shape", shape}, {"data_offsets", {0, bytes}}};
+      largest = std::max(largest, bytes);
+    }
+    const auto path = folder.write_safetensors("model.safetensors", header.dump(), "");
+    std::filesystem::resize_file(path, std::filesystem::file_size(path) + largest);
+    return load_model(folder.path(), {});
+  }
+
+  void expect_refusals(std::string_view base, std::initializer_list<std::pair<const char*, const char*>> cases) const {
+    for (const auto& [patch, message] : cases) {
+      configure(base, patch);
+      EXPECT_THAT([&] { dummy(); }, is_refused_with("config.json: ", message)) << patch;
+    }
+  }
+
+  TestFolder folder;
+};
+
+TEST_F(LoadTest, NamesAnyTensorThatIsDroppedRenamedOrReshaped) {
+  for (const std::string_view base : {kKimiLinear, kLlama}) {
+    configure(base);
+    const Tensors complete = expected_tensors();
+    EXPECT_EQ(weights_of(load(complete)).size(), complete.size());
+    for (const auto& [name, shape] : complete) {
+      Tensors tensors = complete;
+      const auto loading = [&] { load(tensors); };
+      ++tensors[name].back();
+      EXPECT_THAT(loading, is_refused_with(name, "has shape"));
+      tensors.erase(name);
+      EXPECT_THAT(loading, is_refused_with(name, "is missing"));
+      tensors["renamed"] = shape;
+      EXPECT_THAT(loading, is_refused_with(name, "is missing"));
+    }
+  }
+}
+
+TEST_F(LoadTest, NamesAnAddedTensorUnlessItIsKnownToBeSpare) {
+  configure(kLlama, R"({"tie_word_embeddings": true})");
+  Tensors tensors = expected_tensors();
+  EXPECT_EQ(load(tensors).logits.head.name, "model.embed_tokens.weight");
+  tensors["lm_head.weight"] = {500, 256};
+  tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {32};
+  EXPECT_EQ(load(tensors).logits.head.name, "model.embed_tokens.weight");
+  tensors["model.layers.0.self_attn.q_proj.bias"] = {256};
+  EXPECT_THAT([&] { load(tensors); }, is_refused_with("q_proj.bias", "has no place"));
+}
+
+TEST_F(LoadTest, RefusesKimiSettingsByName) {
+  expect_refusals(
+      kKimiLinear,
+      {
+          {R"({"model_type": "kimi_k3"})",
+           R"(model_type is "kimi_k3", but Headrace supports only "kimi_linear", "llama")"},
+          {R"({"quantization_config": {"quant_method": "fp8"}})", "quantization_config"},
+          {R"({"hidden_act": "situ"})", "hidden_act"},
+          {R"({"q_lora_rank": 1536})", "q_lora_rank"},
+          {R"({"kv_lora_rank": 256})", "kv_lora_rank"},
+          {R"({"mla_use_nope": false})", "mla_use_nope"},
+          {R"({"mla_use_output_gate": true})", "mla_use_output_gate"},
+          {R"({"attn_res_block_size": 12})", "attn_res_block_size"},
+          {R"({"routed_expert_hidden_size": 3584})", "routed_expert_hidden_size"},
+          {R"({"num_expert_group": 2})", "num_expert_group"},
+          {R"({"num_shared_experts": 2})", "num_shared_experts"},
+          {R"({"num_experts_per_token": 5})", "num_experts_per_token"},
+          {R"({"moe_router_activation_func": "softmax"})", "moe_router_activation_func"},
+          {R"({"layer_types": ["linear_attention"]})", "layer_types"},
+          {R"({"linear_attn_config": {"gate_lower_bound": -5.0}})", "linear_attn_config.gate_lower_bound"},
+          {R"({"linear_attn_config": {"use_full_rank_gate": true}})", "linear_attn_config.use_full_rank_gate"},
+          {R"({"linear_attn_config": {"head_dim": 64}})", "linear_attn_config.head_dim"},
+          {R"({"linear_attn_config": {"kda_layers": [0]}})", "linear_attn_config.kda_layers"},
+          {R"({"linear_attn_config": {"kda_layers": [1, 2]}})", "linear_attn_config.kda_layers"},
+      });
+}
+
+TEST_F(LoadTest, RefusesDenseSettingsByName) {
+  expect_refusals(kLlama,
+                  {
+                      {R"({"attention_bias": true})", "attention_bias"},
+                      {R"({"mlp_bias": true})", "mlp_bias"},
+                      {R"({"sliding_window": 4096})", "sliding_window"},
+                      {R"({"model_type": "qwen3", "use_sliding_window": true})", "use_sliding_window"},
+                      {R"({"model_type": "qwen3", "layer_types": ["sliding_attention"]})", "layer_types"},
+                      {R"({"rope_scaling": {"type": "yarn", "factor": 4}})", R"(rope_scaling.type is "yarn")"},
+                      {R"({"rope_parameters": {"rope_type": "linear"}})", R"(rope_parameters.rope_type is "linear")"},
+                      {R"({"rope_scaling": {"rope_type": "llama3"}})", "original_max_position_embeddings is missing"},
+                      {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+                      {R"({"num_key_value_heads": 3})", "num_key_value_heads"},
+                      {R"({"head_dim": 63})", "head_dim"},
+                      {R"({"hidden_size": null})", "hidden_size is missing"},
+                      {R"({"num_hidden_layers": 2000000000})", "num_hidden_layers"},
+                  });
+}
+
+TEST_F(LoadTest, FollowsTheExpertSettings) {
+  configure(kKimiLinear, R"({"first_k_dense_replace": 0, "moe_renormalize": false, "num_shared_experts": 0})");
+  const Model model = dummy();
+  EXPECT_EQ(count_expert_blocks(model), 2);
+  const auto& experts = std::get<Experts>(model.blocks[1]);
+  EXPECT_FALSE(experts.renormalize);
+  EXPECT_FALSE(experts.shared);
+}
+
+TEST_F(LoadTest, EqualLlama3FactorsMakeAStep) {
+  configure(kLlama, R"({"head_dim": 4, "rope_theta": 100, "rope_scaling": {"rope_type": "llama3", "factor": 8,
+      "low_freq_factor": 1, "high_freq_factor": 1, "original_max_position_embeddings": 32}})");
+  EXPECT_THAT(std::get<GroupedAttention>(dummy().blocks[0]).frequencies, ElementsAre(1, 0.1F / 8));
+}
+
+TEST_F(LoadTest, QuantisesAllButTheSensitiveMatrices) {
+  configure(kKimiLinear);
+  const Model model = dummy(/*quantize=*/true);
+  std::set<std::string> exact;
+  for (const Weight* weight : weights_of(model)) {
+    if (weight->format == WeightFormat::kBFloat16) exact.insert(weight->name);
+    EXPECT_EQ(weight->format == WeightFormat::kFloat32, stored_shape(*weight).size() != 2) << weight->name;
+  }
+  EXPECT_THAT(exact,
+              ElementsAre("lm_head.weight", "model.embed_tokens.weight", "model.layers.0.self_attn.f_b_proj.weight",
+                          "model.layers.0.self_attn.g_b_proj.weight", "model.layers.1.block_sparse_moe.gate.weight",
+                          "model.layers.1.self_attn.kv_b_proj.weight"));
+}
+
+TEST_F(LoadTest, DummyWeightsAreDistinctAndLetTheEmbeddingDominate) {
+  configure(kKimiLinear);
+  const Model model = dummy();
+  std::set<uint64_t> seeds;
+  for (const Weight* weight : weights_of(model)) {
+    EXPECT_TRUE(seeds.insert(std::get<RandomValues>(weight->values).seed).second) << weight->name;
+  }
+  const auto& rule = std::get<DeltaRule>(model.blocks[0]);
+  EXPECT_NEAR(deviation(model.embedding.table), 1, 0.01);
+  EXPECT_NEAR(deviation(rule.query) * std::sqrt(rule.query.cols), 1, 0.01);
+  EXPECT_LT(deviation(rule.output) * std::sqrt(rule.output.cols), 0.15);
+}
+
+TEST_F(LoadTest, ReadsTheGenerationConfig) {
+  configure(kKimiLinear);
+  EXPECT_FALSE(load_generation_defaults(folder.path()).temperature);
+
+  folder.write("generation_config.json", R"({"eos_token_id": [7, 2, 500], "temperature": 0.6, "top_k": 20})");
+  EXPECT_THAT(dummy().end_tokens, ElementsAre(2, 7));
+  const GenerationDefaults defaults = load_generation_defaults(folder.path());
+  EXPECT_EQ(defaults.temperature, 0.6F);
+  EXPECT_EQ(defaults.top_k, 20);
+  EXPECT_FALSE(defaults.top_p);
+
+  folder.write("generation_config.json", R"({"top_p": 95})");
+  EXPECT_THAT([&] { load_generation_defaults(folder.path()); }, is_refused_with("generation_config.json: top_p is 95"));
+}
+
+class PublishedKimiLinear : public LoadTest {
+ protected:
+  void SetUp() override {
+    const char* shared = std::getenv("HEADRACE_SHARED_DIR");
+    if (shared == nullptr) GTEST_SKIP() << "HEADRACE_SHARED_DIR is not set";
+    std::filesystem::copy_file(std::filesystem::path(shared) / "configs/Kimi-Linear-48B-A3B-Instruct.json",
+                               folder.path() / "config.json");
+  }
+};
+
+TEST_F(PublishedKimiLinear, HasThePublishedTotals) {
+  const Model model = load(expected_tensors());
+  int64_t parameters = 0;
+  for (const Weight* weight : weights_of(model)) parameters += weight->size();
+  EXPECT_EQ(weights_of(model).size(), 20'493);
+  EXPECT_EQ(parameters, 49'122'681'728);
+  EXPECT_EQ(model.max_positions, 1'048'576);
+  EXPECT_EQ(lay_out_cache(model).page_tokens, 256);
+
+  std::vector<int> attention_layers;
+  for (int layer = 0; layer < 27; ++layer) {
+    if (std::holds_alternative<LatentAttention>(model.blocks[2 * layer])) attention_layers.push_back(layer);
+  }
+  EXPECT_THAT(attention_layers, ElementsAre(3, 7, 11, 15, 19, 23, 26));
+}
+
+// The expected figures were derived apart from this code, for an H100 that reads 3.22 TB/s and multiplies at
+// 781 TFLOP/s in BF16 and 1,353 in FP8.
+TEST_F(PublishedKimiLinear, CostsWhatItsShapeImplies) {
+  const Model model = dummy(/*quantize=*/true);
+  const auto tokens_per_second = [&](int streams, int context) {
+    return streams * 3.22e12 / decode_bytes(model, streams, context, expected_distinct_experts(model, streams));
+  };
+  EXPECT_NEAR(expected_distinct_experts(model, 64), 222, 0.5);
+  EXPECT_NEAR(tokens_per_second(1, 1024), 898, 18);
+  EXPECT_NEAR(tokens_per_second(1, 131'072), 694, 14);
+  EXPECT_NEAR(tokens_per_second(64, 1024), 4210, 84);
+  const PrefillFlops flops = prefill_flops(model, 8192);
+  EXPECT_NEAR(flops.bf16 / 781e12 + flops.fp8 / 1353e12, 0.040, 0.002);
+}
+
+}  // namespace
+}  // namespace headrace
