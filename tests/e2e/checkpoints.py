@@ -26,8 +26,8 @@ CHAT_TEMPLATE = (
 CORPUS = """A headrace is the channel that carries water from a river or a pond to the wheel of a mill. The miller opens
 the gate in the morning, and the water runs along the stone walls until it falls into the buckets. The wheel turns the
 shaft, the shaft turns the gears, and the gears turn the stones that grind wheat, barley and rye into flour. Below the
-wheel the tailrace returns the water to the stream. In winter the channel may freeze, and in summer the level may drop so
-far that the work must wait for rain. Hello, world! What is the answer to this question? The user asks, the system
+wheel the tailrace returns the water to the stream. In winter the channel may freeze, and in summer the level may drop
+so far that the work must wait for rain. Hello, world! What is the answer to this question? The user asks, the system
 listens, and the assistant replies: one, two, three, 1234567890. Café, naïve, 水车, мельница, 🌊."""
 
 COMMON = {

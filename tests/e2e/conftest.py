@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import checkpoints
+import huggingface_hub
 import pytest
 import torch
 
@@ -30,3 +31,14 @@ def shared_dir():
     if "HEADRACE_SHARED_DIR" not in os.environ:
         pytest.skip("HEADRACE_SHARED_DIR is not set")
     return Path(os.environ["HEADRACE_SHARED_DIR"])
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The Hugging Face id of a small instruct model."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    return name

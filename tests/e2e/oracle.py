@@ -14,7 +14,7 @@ from transformers.models.kimi_linear import modeling_kimi_linear
 FP8_MAX = 448
 SCALE_BLOCK = 128
 NEVER_QUANTIZED = ("lm_head", "f_b_proj", "g_b_proj", "kv_b_proj")  # Nor are the embedding and the router.
-BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 LENGTH_MULTIPLE = {"cpu": 16, "cuda": 256}  # A CPU pays for padding, and a GPU for each batch.
 
 # Always the plain PyTorch recurrence, whose cost grows with the size of its chunks.
@@ -69,10 +69,9 @@ class Oracle:
 
     def __init__(self, folder, device):
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.bfloat16, experts_implementation="eager", output_loading_info=True
+            folder, dtype=torch.bfloat16, device_map=device, experts_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), f"transformers disagrees with the checkpoint's layout: {report}"
-        model.to(device)
         self._device = device
         self._models = {"fp32": copy.deepcopy(model).float(), "bf16": model, "fp8": emulate_fp8(model)}
 
