@@ -1,0 +1,61 @@
+// The routes of the HTTP API, and the threads on which they run.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "engine/engine.h"
+#include "server/dispatcher.h"
+#include "server/field.h"
+#include "server/http.h"
+#include "server/metrics.h"
+#include "server/served_model.h"
+#include "server/worker_pool.h"
+
+namespace headrace {
+
+// Lives on the network thread. All that it is given must outlive it.
+class Api final : public HttpHandler {
+ public:
+  Api(const ServedModel& model, Engine& engine, HttpServer& http);
+
+  void handle(HttpRequest request, Exchange exchange) override;
+  HttpResponse refusal(int status, const std::string& message) const override;
+  void on_stop() override;
+
+  // Takes what the engine's listener got.
+  void deliver(std::vector<Progress> step);
+
+ private:
+  using Outcome = std::variant<HttpResponse, Job>;
+
+  struct Route {
+    std::string_view path;
+    // A GET is answered at once. A POST has a JSON body, and is read on one of its pool's threads.
+    WorkerPool* pool;
+    std::function<Outcome(const Field& body, const HttpRequest& request)> answer;
+  };
+
+  std::vector<Route> make_routes();
+  Outcome run(const Route& route, const HttpRequest& request) const;
+  void conclude(Outcome outcome, const Exchange& exchange);
+  HttpResponse answer_health() const;
+
+  const ServedModel& model_;
+  Engine& engine_;
+  HttpServer& http_;
+  int64_t started_ = std::time(nullptr);
+  Metrics metrics_;
+  Dispatcher dispatcher_;
+  std::vector<Route> routes_;
+  // Two pools, so that a slow chat template holds up only the requests that may need it.
+  WorkerPool plain_pool_;
+  WorkerPool chat_pool_;
+};
+
+}  // namespace headrace

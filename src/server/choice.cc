@@ -1,0 +1,51 @@
+#include "server/choice.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace headrace {
+
+void ChoiceOutput::append(ChoiceOutput later) {
+  if (later.first) {
+    *this = std::move(later);
+    return;
+  }
+  text += later.text;
+  tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
+  scores.insert(scores.end(), later.scores.begin(), later.scores.end());
+  tokens_so_far = later.tokens_so_far;
+  finish = std::move(later.finish);
+}
+
+Choice::Choice(const Request& request, size_t index, const Tokenizer* tokenizer) : request_(&request), index_(index) {
+  if (tokenizer != nullptr) detokenizer_.emplace(*tokenizer, request.text);
+}
+
+ChoiceOutput Choice::advance(Progress progress) {
+  ChoiceOutput output{
+      .index = index_, .first = !std::exchange(started_, true), .prompt_scores = std::move(progress.prompt)};
+  for (const ScoredToken& drawn : progress.tokens) {
+    output.finish = take(drawn, progress.finish == FinishReason::kStop && &drawn == &progress.tokens.back(), output);
+    if (output.finish) break;
+  }
+  if (!output.finish && progress.finish) output.finish.emplace();
+  if (output.finish && detokenizer_) output.text += detokenizer_->finish();
+  output.tokens_so_far = token_count_;
+  return output;
+}
+
+std::optional<Finish> Choice::take(const ScoredToken& drawn, bool is_stop_token, ChoiceOutput& output) {
+  ++token_count_;
+  output.tokens.push_back(drawn.token);
+  if (request_->logprobs) output.scores.push_back(drawn);
+
+  if (detokenizer_ && (!is_stop_token || request_->text.include_stop_str_in_output)) {
+    output.text += detokenizer_->push(drawn.token, token_count_ > request_->min_tokens);
+    if (const auto stop = detokenizer_->stopped_by()) return Finish{.stopped = true, .stop_reason = std::string(*stop)};
+  }
+  if (!is_stop_token) return std::nullopt;
+  if (std::ranges::count(request_->stop_token_ids, drawn.token) == 0) return Finish{.stopped = true};
+  return Finish{.stopped = true, .stop_reason = drawn.token};
+}
+
+}  // namespace headrace

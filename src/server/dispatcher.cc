@@ -1,0 +1,182 @@
+#include "server/dispatcher.h"
+
+#include <spdlog/spdlog.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "server/api_error.h"
+#include "server/choice.h"
+
+namespace headrace {
+namespace {
+
+// Output with more tokens than this is written on a worker, so that other streams keep their pace.
+constexpr size_t kMostTokensInline = 64;
+
+ApiError stopping_error() { return {503, "the server is stopping"}; }
+
+// Output that is ready to be written, and all that writing it needs.
+struct Draft {
+  std::shared_ptr<ReplyWriter> writer;
+  bool stream = false;
+  std::vector<ChoiceOutput> outputs;
+  std::optional<Usage> usage;  // Set if this ends the reply.
+
+  std::string write() const {
+    std::string text;
+    if (!stream) {
+      writer->write_whole(outputs, *usage, text);
+      return text;
+    }
+    for (const ChoiceOutput& output : outputs) writer->write_chunk(output, text);
+    if (usage) writer->write_end(*usage, text);
+    return text;
+  }
+};
+
+}  // namespace
+
+class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
+ public:
+  Reply(Dispatcher& dispatcher, Job job, Exchange exchange)
+      : dispatcher_(dispatcher),
+        request_(std::move(job.request)),
+        writer_(std::move(job.writer)),
+        exchange_(std::move(exchange)),
+        unfinished_(job.generations.size()) {
+    dispatcher_.replies_.insert(this);
+    for (const Prompt& prompt : request_->prompts) usage_.prompt_tokens += std::ssize(prompt.tokens);
+    if (!request_->stream) unsent_.resize(unfinished_);
+    for (size_t index = 0; index < job.generations.size(); ++index) {
+      const SequenceId id = dispatcher_.engine_.submit(std::move(job.generations[index]));
+      dispatcher_.recipients_.emplace(id, Recipient{this, index});
+      sequences_.push_back(
+          {.id = id, .choice = Choice(*request_, index, dispatcher_.tokenizer_), .times = {.arrival = job.arrival}});
+    }
+  }
+
+  Reply(const Reply&) = delete;
+  Reply& operator=(const Reply&) = delete;
+
+  ~Reply() {
+    for (const Sequence& sequence : sequences_) {
+      if (dispatcher_.recipients_.erase(sequence.id) == 0) continue;
+      dispatcher_.engine_.cancel(sequence.id);
+      dispatcher_.metrics_.count_abort();
+    }
+    dispatcher_.replies_.erase(this);
+  }
+
+  void advance(size_t index, Progress progress) {
+    if (progress.finish == FinishReason::kFailed) return fail({500, "the engine has failed"});
+    if (progress.finish == FinishReason::kNonFinite) {
+      spdlog::warn("A request failed because the model's values overflowed");
+      return fail({500, "the model's values overflowed for this request"});
+    }
+    Sequence& sequence = sequences_[index];
+    const bool engine_is_done = progress.finish.has_value();
+    ChoiceOutput output = sequence.choice.advance(std::move(progress));
+    const size_t prompt_tokens = request_->prompt_of(index).tokens.size();
+    dispatcher_.metrics_.count(output, prompt_tokens, sequence.times);
+    usage_.completion_tokens += std::ssize(output.tokens);
+    if (output.finish) {
+      dispatcher_.recipients_.erase(sequence.id);
+      if (!engine_is_done) dispatcher_.engine_.cancel(sequence.id);
+      --unfinished_;
+    }
+
+    const bool shows_prompt =
+        output.first && (request_->echo || request_->return_token_ids || request_->prompt_logprobs);
+    unsent_tokens_ += output.tokens.size() + (shows_prompt ? prompt_tokens : 0);
+    if (request_->stream) {
+      unsent_.push_back(std::move(output));
+    } else {
+      unsent_[index].append(std::move(output));
+    }
+    flush();
+  }
+
+  void fail(const ApiError& error) {
+    if (!request_->stream) return exchange_.respond(error.response());
+    std::string events;
+    writer_->write_failure(error, events);
+    exchange_.stream(events);
+    exchange_.end_stream();
+  }
+
+ private:
+  struct Sequence {
+    SequenceId id;
+    Choice choice;
+    Metrics::Times times;
+  };
+
+  void flush() {
+    const bool ends = unfinished_ == 0;
+    if (worker_is_writing_ || unsent_.empty() || !(request_->stream || ends)) return;
+    Draft draft{.writer = writer_,
+                .stream = request_->stream,
+                .outputs = std::exchange(unsent_, {}),
+                .usage = ends ? std::optional(usage_) : std::nullopt};
+    if (std::exchange(unsent_tokens_, 0) <= kMostTokensInline) return send(draft.write(), ends);
+
+    worker_is_writing_ = true;
+    dispatcher_.writers_.post([&http = dispatcher_.http_, weak = weak_from_this(), draft = std::move(draft), ends] {
+      if (weak.expired()) return;
+      http.post([weak, text = draft.write(), ends]() mutable {
+        const std::shared_ptr<Reply> reply = weak.lock();
+        if (!reply) return;
+        reply->worker_is_writing_ = false;
+        reply->send(std::move(text), ends);
+        reply->flush();
+      });
+    });
+  }
+
+  void send(std::string text, bool ends) {
+    if (!request_->stream) return exchange_.respond({.body = std::move(text)});
+    exchange_.stream(text);
+    if (ends) exchange_.end_stream();
+  }
+
+  Dispatcher& dispatcher_;
+  std::shared_ptr<const Request> request_;
+  std::shared_ptr<ReplyWriter> writer_;
+  Exchange exchange_;
+  std::vector<Sequence> sequences_;
+  size_t unfinished_;
+  Usage usage_;
+
+  std::vector<ChoiceOutput> unsent_;  // A stream's stretches in their order, or each choice so far of a whole reply.
+  size_t unsent_tokens_ = 0;
+  bool worker_is_writing_ = false;
+};
+
+Dispatcher::Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const Tokenizer* tokenizer)
+    : engine_(engine), http_(http), metrics_(metrics), tokenizer_(tokenizer) {}
+
+void Dispatcher::start(Job job, const Exchange& exchange) {
+  if (stopped_) return exchange.respond(stopping_error().response());
+  if (job.request->stream) exchange.begin_stream();
+  exchange.own(std::make_shared<Reply>(*this, std::move(job), exchange));
+}
+
+void Dispatcher::deliver(std::vector<Progress> step) {
+  for (Progress& progress : step) {
+    const auto found = recipients_.find(progress.sequence);
+    if (found == recipients_.end()) continue;
+    // A connection may let go of its reply in the middle of a call.
+    const std::shared_ptr<Reply> reply = found->second.reply->shared_from_this();
+    reply->advance(found->second.choice, std::move(progress));
+  }
+}
+
+void Dispatcher::stop() {
+  stopped_ = true;
+  for (Reply* reply : std::exchange(replies_, {})) reply->shared_from_this()->fail(stopping_error());
+}
+
+}  // namespace headrace

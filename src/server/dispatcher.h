@@ -1,0 +1,49 @@
+// Runs jobs on the engine, and carries their tokens to the clients.
+#pragma once
+
+#include <cstddef>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "engine/engine.h"
+#include "server/http.h"
+#include "server/metrics.h"
+#include "server/reply_writer.h"
+#include "server/worker_pool.h"
+#include "text/tokenizer.h"
+
+namespace headrace {
+
+// Lives on the network thread. Each job belongs to its connection, and is cancelled when that lets go of it.
+class Dispatcher {
+ public:
+  // The tokenizer may be null.
+  Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const Tokenizer* tokenizer);
+
+  void start(Job job, const Exchange& exchange);
+
+  // Takes what the engine's listener got.
+  void deliver(std::vector<Progress> step);
+
+  // Fails every job, open or to come.
+  void stop();
+
+ private:
+  class Reply;
+  struct Recipient {
+    Reply* reply;
+    size_t choice;
+  };
+
+  Engine& engine_;
+  HttpServer& http_;
+  Metrics& metrics_;
+  const Tokenizer* tokenizer_;
+  bool stopped_ = false;
+  std::unordered_set<Reply*> replies_;
+  std::unordered_map<SequenceId, Recipient> recipients_;  // Of the sequences that are still wanted.
+  WorkerPool writers_;
+};
+
+}  // namespace headrace

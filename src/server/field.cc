@@ -1,0 +1,218 @@
+#include "server/field.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "server/limits.h"
+
+namespace headrace {
+namespace {
+
+// Clients that keep all numbers as doubles may write 16 as 16.0.
+std::optional<int64_t> whole_number(const Json& value) {
+  if (value.is_number_unsigned() && value.get<uint64_t>() > uint64_t{std::numeric_limits<int64_t>::max()}) return {};
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (!value.is_number_float()) return {};
+  const auto number = value.get<double>();
+  if (number != std::trunc(number) || std::abs(number) > 0x1p53) return {};
+  return static_cast<int64_t>(number);
+}
+
+// Builds the tree from the parser's events. The library's own builder has no limits, and compares each key of an
+// object with all those before it.
+class TreeBuilder {
+ public:
+  explicit TreeBuilder(const std::string& name) : whole_(nullptr, name) {}
+
+  Json take() { return std::move(root_); }
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*spelling*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(Json::binary_t& /*value*/) { return false; }
+  bool start_object(size_t /*size*/) { return open(); }
+  bool start_array(size_t /*size*/) { return open(); }
+
+  bool key(std::string& name) {
+    Container& object = open_.back();
+    object.next = object.places.try_emplace(name, object.values.size()).first->second;
+    return true;
+  }
+
+  bool end_array() { return close(std::move(open_.back().values)); }
+
+  bool end_object() {
+    Container& object = open_.back();
+    std::vector<const std::string*> names(object.values.size());
+    for (const auto& [name, place] : object.places) names[place] = &name;
+    Json::object_t members;
+    members.reserve(names.size());
+    for (size_t place = 0; place < names.size(); ++place) {
+      members.emplace_back(*names[place], std::move(object.values[place]));
+    }
+    return close(std::move(members));
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) const {
+    // The library's message starts with its own error code, and goes on to quote the input at any length.
+    std::string_view cause = error.what();
+    cause.remove_prefix(cause.find(' ') + 1);
+    whole_.refuse(fmt::format("is not valid JSON: {:.200}", cause.substr(0, cause.find("; last read"))));
+  }
+
+ private:
+  struct Container {
+    Json::array_t values;
+    std::map<std::string, size_t> places;  // Of an object's values.
+    size_t next = 0;                       // Where the next value goes.
+  };
+
+  bool open() {
+    if (open_.size() == kMaxJsonDepth) whole_.refuse(fmt::format("is nested more than {} deep", kMaxJsonDepth));
+    open_.emplace_back();
+    return true;
+  }
+
+  bool close(Json value) {
+    open_.pop_back();
+    return add(std::move(value));
+  }
+
+  bool add(Json value) {
+    if (++count_ > kMaxJsonValues) whole_.refuse(fmt::format("holds more than {} values", kMaxJsonValues));
+    if (open_.empty()) {
+      root_ = std::move(value);
+    } else if (Container& parent = open_.back(); parent.next < parent.values.size()) {
+      parent.values[parent.next] = std::move(value);
+    } else {
+      parent.values.push_back(std::move(value));
+      parent.next = parent.values.size();
+    }
+    return true;
+  }
+
+  Field whole_;
+  Json root_;
+  std::vector<Container> open_;
+  size_t count_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Json> parse_json_object(std::string_view text, const std::string& name) {
+  TreeBuilder builder(name);
+  Json::sax_parse(text, &builder);
+  auto value = std::make_shared<Json>(builder.take());
+  if (!value->is_object()) Field(nullptr, name).refuse("must be a JSON object");
+  return value;
+}
+
+Field::Field(const Json* value, std::string path)
+    : value_(value != nullptr && !value->is_null() ? value : nullptr), path_(std::move(path)) {}
+
+bool Field::is_text() const { return value_ != nullptr && value_->is_string(); }
+
+bool Field::is_number() const { return value_ != nullptr && value_->is_number(); }
+
+bool Field::equals(std::string_view json) const { return value_ != nullptr && *value_ == Json::parse(json); }
+
+void Field::refuse(std::string_view problem) const { throw RequestError(path_, fmt::format("{} {}", path_, problem)); }
+
+const Field& Field::required() const {
+  if (value_ == nullptr) refuse("is required");
+  return *this;
+}
+
+bool Field::flag(bool fallback) const {
+  if (value_ == nullptr) return fallback;
+  if (!value_->is_boolean()) refuse("must be true or false");
+  return value_->get<bool>();
+}
+
+std::optional<int64_t> Field::integer(int64_t least, int64_t most) const {
+  if (value_ == nullptr) return {};
+  const std::optional<int64_t> number = whole_number(*value_);
+  if (!number || *number < least || *number > most)
+    refuse(fmt::format("must be an integer from {} to {}", least, most));
+  return number;
+}
+
+std::optional<double> Field::number(double least, double most) const {
+  if (value_ == nullptr) return {};
+  if (!is_number() || value_->get<double>() < least || value_->get<double>() > most) {
+    refuse(fmt::format("must be a number from {} to {}", least, most));
+  }
+  return value_->get<double>();
+}
+
+std::optional<std::string_view> Field::text() const {
+  if (value_ == nullptr) return {};
+  if (!is_text()) refuse("must be a string");
+  return value_->get_ref<const std::string&>();
+}
+
+std::vector<Token> Field::tokens(Token vocabulary_size) const {
+  std::vector<Token> tokens;
+  if (list() == nullptr) return tokens;
+  tokens.reserve(value_->size());
+  for (const Json& value : *value_) {
+    const int64_t id = whole_number(value).value_or(-1);
+    if (id < 0 || id >= vocabulary_size) {
+      refuse(
+          fmt::format("must hold token ids from 0 to {}, and item {} is not one", vocabulary_size - 1, tokens.size()));
+    }
+    tokens.push_back(static_cast<Token>(id));
+  }
+  return tokens;
+}
+
+std::vector<Field> Field::items(size_t most) const {
+  std::vector<Field> items;
+  if (list() == nullptr) return items;
+  if (value_->size() > most) refuse(fmt::format("has {} items, and the limit is {}", value_->size(), most));
+  for (size_t index = 0; index < value_->size(); ++index) items.push_back(item(index));
+  return items;
+}
+
+std::vector<std::pair<std::string_view, Field>> Field::members(size_t most) const {
+  std::vector<std::pair<std::string_view, Field>> members;
+  if (object() == nullptr) return members;
+  if (value_->size() > most) refuse(fmt::format("has {} entries, and the limit is {}", value_->size(), most));
+  for (const auto& [key, value] : value_->get_ref<const Json::object_t&>())
+    members.emplace_back(key, member(key, &value));
+  return members;
+}
+
+const Json* Field::object() const {
+  if (value_ != nullptr && !value_->is_object()) refuse("must be an object");
+  return value_;
+}
+
+Field Field::operator[](std::string_view key) const {
+  if (object() == nullptr) return member(key, nullptr);
+  const auto found = value_->find(key);
+  return member(key, found != value_->end() ? &*found : nullptr);
+}
+
+Field Field::front() const { return value_ != nullptr && value_->is_array() && !value_->empty() ? item(0) : Field(); }
+
+const Json* Field::list() const {
+  if (value_ != nullptr && !value_->is_array()) refuse("must be a list");
+  return value_;
+}
+
+Field Field::item(size_t index) const { return {&(*value_)[index], fmt::format("{}[{}]", path_, index)}; }
+
+Field Field::member(std::string_view key, const Json* value) const {
+  return {value, fmt::format("{}{}{:.64}", path_, path_.empty() ? "" : ".", key)};
+}
+
+}  // namespace headrace

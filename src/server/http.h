@@ -1,0 +1,100 @@
+// HTTP/1.1 on one thread, the network thread. It knows nothing of the API.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace headrace {
+
+struct HttpLimits {
+  uint32_t header_bytes = 64 << 10;
+  size_t body_bytes = size_t{32} << 20;
+  size_t unsent_bytes = size_t{64} << 20;  // A stream whose reader falls further behind is dropped.
+  // How long a client may send nothing between or within requests, and how long it may read nothing of a response.
+  std::chrono::milliseconds read_time = std::chrono::minutes(10);
+  std::chrono::milliseconds write_time = std::chrono::minutes(1);
+};
+
+struct HttpRequest {
+  std::string method;  // HEAD arrives as GET.
+  std::string path;    // Without the query.
+  std::string request_id;
+  std::string body;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string body;
+  std::string_view content_type = "application/json";
+};
+
+class HttpConnection;
+
+// The way back to one request's client. Use it on the network thread, and not after the response has ended.
+// Once the client has gone, calls do nothing.
+class Exchange {
+ public:
+  explicit Exchange(std::weak_ptr<HttpConnection> connection) : connection_(std::move(connection)) {}
+
+  // Thread-safe.
+  bool abandoned() const { return connection_.expired(); }
+
+  // The connection keeps `work` alive until the response ends or the client goes.
+  void own(std::shared_ptr<void> work) const;
+
+  void respond(HttpResponse response) const;
+
+  // Server-sent events. No call waits for the client.
+  void begin_stream() const;
+  void stream(std::string_view events) const;
+  void end_stream() const;
+
+ private:
+  std::weak_ptr<HttpConnection> connection_;
+};
+
+class HttpHandler {
+ public:
+  virtual ~HttpHandler() = default;
+
+  virtual void handle(HttpRequest request, Exchange exchange) = 0;
+
+  // The answer to bytes that are not HTTP, or that pass a limit.
+  virtual HttpResponse refusal(int status, const std::string& message) const = 0;
+
+  // The last chance to end open responses.
+  virtual void on_stop() = 0;
+};
+
+class HttpServer {
+ public:
+  // Listens at once, and early clients wait in the backlog. Throws a SetupError if the address cannot be had.
+  HttpServer(const std::string& host, uint16_t port, const HttpLimits& limits = {});
+  HttpServer(const HttpServer&) = delete;
+  HttpServer& operator=(const HttpServer&) = delete;
+  ~HttpServer();
+
+  uint16_t port() const;
+  std::string address() const;
+
+  // Starts the network thread. `handler` must live until stop returns.
+  void start(HttpHandler& handler);
+
+  // Gives responses that have ended a moment to leave, closes every connection and joins the thread.
+  void stop();
+
+  // Runs `task` on the network thread, or never if that has stopped. Thread-safe.
+  void post(std::function<void()> task);
+
+ private:
+  class Listener;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "server/api_error.h"
+#include "server/choice.h"
+#include "server/request.h"
+
+namespace headrace {
+
+struct Usage {
+  int64_t prompt_tokens = 0;
+  int64_t completion_tokens = 0;
+};
+
+// Writes one reply in a dialect's form. One thread at a time calls it.
+class ReplyWriter {
+ public:
+  virtual ~ReplyWriter() = default;
+
+  virtual void write_whole(std::span<const ChoiceOutput> choices, const Usage& usage, std::string& out) = 0;
+
+  // These append server-sent events.
+  virtual void write_chunk(const ChoiceOutput& output, std::string& out) = 0;
+  virtual void write_end(const Usage& usage, std::string& out) = 0;
+
+  // Unlike the others, it may be called at any time.
+  virtual void write_failure(const ApiError& error, std::string& out) const = 0;
+};
+
+// What a dialect makes of a request's body.
+struct Job {
+  std::shared_ptr<const Request> request;
+  std::vector<Generation> generations;
+  std::shared_ptr<ReplyWriter> writer;
+  std::chrono::steady_clock::time_point arrival;
+};
+
+}  // namespace headrace

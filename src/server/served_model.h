@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/ids.h"
+#include "models/load.h"
+#include "server/field.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace headrace {
+
+// What the API knows of the model. Any thread may use it.
+struct ServedModel {
+  std::vector<std::string> names;  // Replies carry the first.
+  std::string root;                // MODEL, as it was typed.
+  int vocabulary_size = 0;
+  int max_model_len = 0;
+  std::vector<Token> end_tokens;
+  GenerationDefaults defaults;
+  const Tokenizer* tokenizer = nullptr;  // Both are null under --skip-tokenizer-init.
+  const ChatTemplate* chat_template = nullptr;
+
+  uint64_t seed = 0;
+  mutable std::atomic<uint64_t> seeds_drawn = 0;
+
+  // For a choice whose request has no seed.
+  uint64_t draw_seed() const;
+
+  // Throws a 404 if `name` is given and is not ours.
+  void check_name(const Field& name) const;
+
+  // Refuses `user` if there is no tokenizer.
+  const Tokenizer& tokenizer_for(const Field& user) const;
+
+  std::vector<Token> encode(const Field& text, bool add_special_tokens) const;
+};
+
+}  // namespace headrace

@@ -1,0 +1,181 @@
+#include "server/server.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <future>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <utility>
+
+#include "checkpoint/hub.h"
+#include "core/error.h"
+#include "core/json.h"
+#include "models/load.h"
+#include "server/api.h"
+#include "server/http.h"
+#include "server/request.h"
+#include "server/served_model.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string format_bytes(int64_t bytes) {
+  const auto mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
+}
+
+// Counts up in place on a terminal. A log gets a line for each tenth, once loading has taken a while.
+class LoadingProgress {
+ public:
+  void show(int64_t done, int64_t total) {
+    const std::scoped_lock lock(mutex_);
+    const int64_t percent = done * 100 / std::max<int64_t>(total, 1);
+    if (on_terminal_ && percent > shown_) {
+      fmt::print(stderr, "\rLoading weights: {}%{}", percent, percent == 100 ? "\n" : "");
+    } else if (percent / 10 > shown_ / 10 && std::chrono::steady_clock::now() - start_ > std::chrono::seconds(1)) {
+      spdlog::info("Loading weights: {}%", percent);
+    }
+    shown_ = std::max(shown_, percent);
+  }
+
+ private:
+  std::mutex mutex_;
+  bool on_terminal_ = isatty(STDERR_FILENO) != 0;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  int64_t shown_ = 0;
+};
+
+void log_memory(const Capacity& capacity) {
+  const CacheLayout& layout = capacity.layout;
+  spdlog::info("Memory on {}: weights {}, scratch {}, cache {}", capacity.device_name,
+               format_bytes(capacity.weight_bytes), format_bytes(capacity.scratch_bytes),
+               format_bytes(capacity.pages * layout.page_bytes));
+  spdlog::info("The cache has {} pages of {} tokens; a sequence of the longest length, {} tokens, takes {}",
+               capacity.pages, layout.page_tokens, capacity.max_model_len, layout.pages_for(capacity.max_model_len));
+}
+
+DType default_dtype(const fs::path& folder, Device device) {
+  if (device != Device::kCpu || !fs::exists(folder / "config.json")) return DType::kBFloat16;
+  const SortedJson config = read_json_file(folder / "config.json");
+  const auto says_float32 = [&](const char* key) { return config.contains(key) && config[key] == "float32"; };
+  return says_float32("dtype") || says_float32("torch_dtype") ? DType::kFloat32 : DType::kBFloat16;
+}
+
+struct Text {
+  Text(const fs::path& folder, const std::optional<fs::path>& template_file)
+      : tokenizer(folder), chat_template(folder, tokenizer, template_file) {
+    // A template that cannot run should show now. Unless it was asked for, the model still serves completions.
+    try {
+      const Json messages = Json::parse(R"([{"role": "user", "content": "Hello"}])");
+      chat_template.render({.messages = messages});
+    } catch (const RequestError&) {
+      if (!chat_template.source()) spdlog::info("The model has no chat template, so it serves only /v1/completions");
+    } catch (const SetupError& error) {
+      if (template_file) throw;
+      spdlog::warn("Chat requests will fail: {}", error.what());
+    }
+  }
+
+  Tokenizer tokenizer;
+  ChatTemplate chat_template;
+};
+
+std::shared_future<std::unique_ptr<Text>> start_loading_text(const ServerOptions& options,
+                                                             const fs::path& model_folder) {
+  if (options.skip_tokenizer_init) return std::async(std::launch::deferred, [] { return std::unique_ptr<Text>(); });
+  const fs::path folder =
+      options.tokenizer ? resolve_model(*options.tokenizer, {.needs_weights = false}) : model_folder;
+  return std::async(std::launch::async,
+                    [folder, file = options.chat_template] { return std::make_unique<Text>(folder, file); });
+}
+
+std::vector<Token> end_tokens_of(const Model& model, const Tokenizer* tokenizer) {
+  std::vector<Token> tokens = model.end_tokens;
+  if (const auto own = tokenizer != nullptr ? tokenizer->named("eos_token") : std::nullopt) tokens.push_back(*own);
+  std::erase_if(tokens, [&](Token token) { return token < 0 || token >= model.vocabulary_size; });
+  return tokens;
+}
+
+}  // namespace
+
+// Each part may use those above it.
+struct Server::Parts {
+  explicit Parts(const ServerOptions& options) : http(options.host, options.port) {
+    const fs::path folder =
+        resolve_model(options.model, {.revision = options.revision, .needs_weights = !options.dummy_weights});
+    text = start_loading_text(options, folder);
+    const Device device = resolve_device(options.device);
+    model = load_model(folder, {.dtype = options.dtype ? *options.dtype : default_dtype(folder, device),
+                                .quantize_fp8 = options.quantize_fp8,
+                                .dummy_weights = options.dummy_weights});
+    served.defaults = load_generation_defaults(folder);
+    validate_defaults(served);
+    // A missing tokenizer has shown by now, and should not wait for the weights to be reported.
+    if (text.wait_for(std::chrono::seconds(0)) == std::future_status::ready) text.get();
+
+    spdlog::info("Loading {} in {}{}", options.model, model.dtype == DType::kFloat32 ? "float32" : "bfloat16",
+                 options.quantize_fp8 ? " with FP8 weights" : "");
+    start_engine(device, options.backend);
+    describe_model(options);
+    log_memory(engine->capacity());
+    http.start(api.emplace(served, *engine, http));
+  }
+
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
+  ~Parts() { http.stop(); }
+
+  void start_engine(Device device, BackendOptions options) {
+    options.on_progress = [progress = std::make_shared<LoadingProgress>()](int64_t done, int64_t total) {
+      progress->show(done, total);
+    };
+    engine.emplace(make_backend(device, model, options), options, [this](std::vector<Progress> step) {
+      http.post([this, step = std::move(step)]() mutable { api->deliver(std::move(step)); });
+    });
+  }
+
+  void describe_model(const ServerOptions& options) {
+    if (const std::unique_ptr<Text>& loaded = text.get()) {
+      served.tokenizer = &loaded->tokenizer;
+      served.chat_template = &loaded->chat_template;
+    }
+    served.names = options.served_model_names.empty() ? std::vector{options.model} : options.served_model_names;
+    served.root = options.model;
+    served.vocabulary_size = model.vocabulary_size;
+    served.max_model_len = engine->capacity().max_model_len;
+    served.end_tokens = end_tokens_of(model, served.tokenizer);
+    std::random_device random;
+    served.seed = options.seed.value_or(std::uniform_int_distribution<uint64_t>()(random));
+  }
+
+  HttpServer http;
+  std::shared_future<std::unique_ptr<Text>> text;
+  Model model;
+  ServedModel served;
+  std::optional<Engine> engine;
+  std::optional<Api> api;
+};
+
+Server::Server(const ServerOptions& options) : parts_(std::make_unique<Parts>(options)) {}
+
+Server::~Server() = default;
+
+uint16_t Server::port() const { return parts_->http.port(); }
+
+std::string Server::address() const { return parts_->http.address(); }
+
+const Model& Server::model() const { return parts_->model; }
+
+Engine& Server::engine() { return *parts_->engine; }
+
+}  // namespace headrace

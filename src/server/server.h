@@ -1,0 +1,58 @@
+// A model behind the HTTP API.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "blocks/model.h"
+#include "core/dtype.h"
+#include "engine/engine.h"
+
+namespace headrace {
+
+struct ServerOptions {
+  std::string model;  // A folder or a Hugging Face id.
+  std::string revision = "main";
+  Device device = Device::kAuto;
+  std::optional<DType> dtype;  // Without it, BF16; but a float32 checkpoint stays float32 on the CPU.
+  bool quantize_fp8 = false;
+  bool dummy_weights = false;
+  BackendOptions backend;
+
+  bool skip_tokenizer_init = false;
+  std::optional<std::string> tokenizer;  // A folder or a Hugging Face id, in place of the model's own.
+  std::optional<std::filesystem::path> chat_template;
+
+  std::string host = "127.0.0.1";
+  uint16_t port = 8000;                         // 0 picks a free one.
+  std::vector<std::string> served_model_names;  // Without any, `model`.
+  std::optional<uint64_t> seed;                 // Makes the seeds of unseeded requests repeat from run to run.
+};
+
+// Serves on threads of its own, from construction to destruction.
+class Server {
+ public:
+  // Takes the port, then loads the model and logs its progress. Throws a SetupError.
+  explicit Server(const ServerOptions& options);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  // Fails the requests that are still open.
+  ~Server();
+
+  uint16_t port() const;
+  std::string address() const;  // HOST:PORT, as a URL has it.
+
+  const Model& model() const;
+  Engine& engine();
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace headrace
