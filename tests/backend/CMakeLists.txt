@@ -1,0 +1,5 @@
+headrace_library(backend_rig SOURCES rig.cc tiny_models.cc PUBLIC headrace_backend GTest::gtest)
+target_include_directories(headrace_backend_rig PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+
+# On a GPU, --gtest_filter='*Cuda*' selects the cases that load ../lib/libheadrace_cuda.so.
+headrace_test(backend_test SOURCES arena_test.cc conformance_test.cc sampler_test.cc LIBRARIES headrace_backend_rig)

@@ -1,0 +1,82 @@
+#include "backend/arena.h"
+
+#include <gmock/gmock.h>
+
+#include "backend/tiny_models.h"
+#include "core/error.h"
+
+namespace headrace::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+constexpr int64_t kGib = int64_t{1} << 30;
+
+class Arena : public ::testing::Test {
+ protected:
+  // 40 GiB of weights and 2 of scratch.
+  static MemoryBudget gpu(int64_t available) { return {"the GPU", available, 40 * kGib, 2 * kGib, true}; }
+  MemoryBudget room_for(int64_t pages) const { return gpu(42 * kGib + pages * layout.page_bytes); }
+
+  std::string refusal(const BackendOptions& options, const MemoryBudget& budget) const {
+    try {
+      plan_capacity(model, options, budget);
+    } catch (const SetupError& error) {
+      return error.what();
+    }
+    return "accepted";
+  }
+
+  Model model = tiny_model(Family::kHybrid, WeightFormat::kBFloat16);
+  CacheLayout layout = lay_out_cache(model);
+};
+
+TEST_F(Arena, TakesNoMoreThanTheLanesCanFill) {
+  const Capacity capacity = plan_capacity(model, {.max_num_seqs = 3}, room_for(1000));
+  EXPECT_EQ(capacity.pages, 3 * layout.pages_for(kTinyPositions));
+  EXPECT_EQ(capacity.max_model_len, kTinyPositions);
+}
+
+TEST_F(Arena, ShortensTheContextOnlyIfNoneWasAskedFor) {
+  const MemoryBudget budget = room_for(layout.state_pages + 1);
+  EXPECT_EQ(plan_capacity(model, {}, budget).max_model_len, layout.page_tokens);
+  EXPECT_THAT(refusal({.max_model_len = layout.page_tokens + 1}, budget),
+              HasSubstr("--max-model-len " + std::to_string(layout.page_tokens) + " or less"));
+  EXPECT_THAT(refusal({.max_model_len = kTinyPositions + 1}, room_for(1000)), HasSubstr("checkpoint declares"));
+}
+
+TEST_F(Arena, AnOverrideIsKeptOrRefused) {
+  EXPECT_EQ(plan_capacity(model, {.max_num_seqs = 1, .pages = 77}, room_for(77)).pages, 77);
+  EXPECT_THAT(refusal({.pages = 78}, room_for(77)), HasSubstr("--num-gpu-blocks-override 77 or less"));
+  EXPECT_THAT(refusal({.pages = layout.state_pages}, room_for(77)), HasSubstr("too few"));
+}
+
+TEST_F(Arena, ARefusalNamesTheSizesAndOnlyFlagsThatHelp) {
+  EXPECT_THAT(refusal({}, gpu(30 * kGib)),
+              AllOf(HasSubstr("needs 42.0 GiB"), HasSubstr("30.0 GiB is available"), HasSubstr("--quantization fp8"),
+                    Not(HasSubstr("--max-")), Not(HasSubstr("--gpu-memory-utilization"))));
+  model = tiny_model(Family::kHybrid, WeightFormat::kFp8Block);
+  EXPECT_THAT(refusal({}, gpu(41 * kGib)), AllOf(HasSubstr("--gpu-memory-utilization"),
+                                                 HasSubstr("--max-num-batched-tokens"), Not(HasSubstr("fp8"))));
+  EXPECT_THAT(refusal({}, gpu(30 * kGib)), Not(HasSubstr("--")));
+}
+
+TEST_F(Arena, FreshPagesAreThoseARowStartsOrOverwrites) {
+  const std::vector<Page> kv = {Page{5}, Page{6}, Page{7}, Page{8}};
+  const std::vector<Page> slot = {Page{1}};
+  const std::vector<Page> other_slot = {Page{2}};
+  const std::vector<Token> tokens(layout.page_tokens);
+  const auto fresh = [&](const Row& row) { return fresh_pages({&row, 1}, layout); };
+  EXPECT_THAT(fresh({.tokens = tokens, .kv_pages = kv, .write_state = slot}), ElementsAre(Page{5}, Page{1}));
+  EXPECT_THAT(fresh({.position = 1, .tokens = tokens, .kv_pages = kv, .read_state = slot, .write_state = slot}),
+              ElementsAre(Page{6}));
+  EXPECT_THAT(
+      fresh({.phase = Phase::kDecode, .position = 1, .kv_pages = kv, .read_state = slot, .write_state = other_slot}),
+      ElementsAre(Page{2}));
+}
+
+}  // namespace
+}  // namespace headrace::testing

@@ -1,0 +1,325 @@
+// What every back end must do, whatever the batch, the chunks, the pages and the leftovers in memory.
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <tuple>
+
+#include "backend/rig.h"
+#include "backend/tiny_models.h"
+
+namespace headrace::testing {
+namespace {
+
+constexpr int kLanes = 20;  // Beyond the 16 tokens at which the GPU changes kernels.
+constexpr int kLastLane = kLanes - 1;
+
+using Case = std::tuple<Device, Family, WeightFormat>;
+
+class Conformance : public ::testing::TestWithParam<Case> {
+ protected:
+  void SetUp() override {
+    if (const auto why = why_unavailable(device)) GTEST_SKIP() << *why;
+  }
+
+  static BackendOptions options(std::optional<Poison> poison = Poison::kNan) {
+    return {.max_num_seqs = kLanes, .max_num_batched_tokens = 384, .poison = poison};
+  }
+
+  static Scores score_on_cpu(const Model& of, std::span<const Token> text) {
+    Rig rig(Device::kCpu, of, {.max_num_seqs = 1});
+    return rig.finish_alone(rig.seat(0, text, forcing(0)));
+  }
+
+  // What rounding to the format costs this model: its error on the CPU against fp32.
+  double format_error() const {
+    static std::map<Case, double> errors;
+    if (!errors.contains(GetParam())) {
+      const std::vector<Token> text = random_tokens(300, 99);
+      errors[GetParam()] =
+          mean_error(score_on_cpu(model, text), score_on_cpu(tiny_model(family, WeightFormat::kFloat32), text), family);
+    }
+    return errors[GetParam()];
+  }
+
+  // The CPU sums in one order, so its results never depend on the shape of a step. The GPU's kernels round differently
+  // from one another. In FP8 each run may round activations as coarsely as the format rounds weights, which makes two
+  // runs differ by up to sqrt(2) format errors. In BF16 the results of products are rounded as well.
+  void expect_agreement(std::string_view what, const Scores& actual, const Scores& expected) const {
+    if (device == Device::kCpu) {
+      EXPECT_TRUE(identical(actual, expected)) << what;
+      return;
+    }
+    const double error = mean_error(actual, expected, family);
+    const double tolerance = format_error() * (format == WeightFormat::kFp8Block ? 2 : 3);
+    fmt::print("{}: mean logprob error {:.5f}, tolerance {:.5f}\n", what, error, tolerance);
+    EXPECT_LE(error, tolerance) << what;
+  }
+
+  // Prefills and decodes batches of every size. Each decoding step starts at another lane.
+  Scores run_every_batch_size(std::optional<Poison> poison, bool enforce_eager = false) const {
+    const int lanes = device == Device::kCuda ? 258 : kLanes;
+    Rig rig(device, model,
+            {.max_num_seqs = lanes, .max_num_batched_tokens = 384, .enforce_eager = enforce_eager, .poison = poison});
+    for (int lane = 0, size = 0; lane < lanes; ++size) {
+      std::vector<Row> rows;
+      for (; lane < lanes && std::ssize(rows) < size; ++lane) {
+        rows.push_back(rig.seat(lane, random_tokens(1 + lane % 7, lane), forcing(lane)).prefill());
+      }
+      rig.run(rows);
+    }
+    for (int size = 0; size <= lanes; ++size) {
+      std::vector<Row> rows(size);
+      for (int i = 0; i < size; ++i) rows[i] = rig[(7 * size + i) % lanes].decode();
+      rig.run(rows);
+    }
+    return rig.all_scores();
+  }
+
+  Device device = std::get<Device>(GetParam());
+  Family family = std::get<Family>(GetParam());
+  WeightFormat format = std::get<WeightFormat>(GetParam());
+  Model model = tiny_model(family, format);
+};
+
+std::vector<Row> decode_lanes(Rig& rig, int first, int count) {
+  std::vector<Row> rows(count);
+  for (int i = 0; i < count; ++i) rows[i] = rig[first + i].decode();
+  return rows;
+}
+
+void start_lanes(Rig& rig, int first, int count) {
+  std::vector<Row> rows;
+  for (int lane = first; lane < first + count; ++lane) {
+    rows.push_back(rig.seat(lane, random_tokens(1 + lane % 9, 100 + lane), forcing(lane)).prefill());
+  }
+  rig.run(rows);
+}
+
+TEST_P(Conformance, PoisonChangesNoBitAtAnyBatchSize) {
+  const Scores clean = run_every_batch_size(Poison::kZero);
+  EXPECT_TRUE(identical(run_every_batch_size(Poison::kNan), clean));
+  EXPECT_TRUE(identical(run_every_batch_size(Poison::kHuge), clean));
+}
+
+TEST_P(Conformance, GraphsAgreeWithEagerSteps) {
+  expect_agreement("graphs", run_every_batch_size(std::nullopt), run_every_batch_size(std::nullopt, true));
+}
+
+TEST_P(Conformance, SequencesThatSitOutInTheFirstAndLastPagesAreUnharmed) {
+  Rig rig(device, model, options());
+  const auto run = [&](bool with_others) {
+    for (const int lane : {0, kLastLane}) rig.finish_alone(rig.seat(lane, random_tokens(70, lane), {}));
+    if (with_others) {
+      start_lanes(rig, 1, kLanes - 2);
+      for (int size = 0; size <= kLanes - 2; ++size) rig.run(decode_lanes(rig, 1, size));
+    }
+    return std::pair(rig.finish_alone(rig[0], 3), rig.finish_alone(rig[kLastLane], 3));
+  };
+  const auto alone = run(false);
+  const auto among_others = run(true);
+  EXPECT_TRUE(identical(among_others.first, alone.first));
+  EXPECT_TRUE(identical(among_others.second, alone.second));
+}
+
+TEST_P(Conformance, AReusedSlotRemembersNothing) {
+  Rig rig(device, model, options(std::nullopt));
+  int unused_lane = 1;
+  for (const int length : {1, 2, 40}) {
+    const std::vector<Token> prompt = random_tokens(length, 1);
+    const Scores fresh = rig.finish_alone(rig.seat(unused_lane++, prompt), 4);
+    rig.finish_alone(rig.seat(0, random_tokens(150, 2), {.distribution = {.penalties = {2, 2, 2}}}), 4);
+    EXPECT_TRUE(identical(rig.finish_alone(rig.seat(0, prompt), 4), fresh)) << length << " tokens";
+  }
+}
+
+TEST_P(Conformance, RowsCanForkFromOneSlotWithoutChangingIt) {
+  Rig rig(device, model, options());
+  const int shared = rig.backend().capacity().layout.page_tokens;
+  const auto seat = [&](int lane) -> Sequence& {
+    std::vector<Token> prompt = random_tokens(shared, 3);
+    for (const Token token : random_tokens(1 + 20 * lane, lane)) prompt.push_back(token);
+    return rig.seat(lane, prompt);
+  };
+  const auto finish = [&](const std::vector<Row>& rows) {
+    for (int lane = 0; lane < 3; ++lane) rig[lane].scores.clear();
+    rig.run(rows);
+    return std::vector{rig.finish_alone(rig[0], 3), rig.finish_alone(rig[1], 3), rig.finish_alone(rig[2], 3)};
+  };
+
+  for (const int lane : {0, 1, 2}) rig.run({seat(lane).prefill(shared)});
+  const std::vector<Scores> in_place = finish({rig[0].prefill(), rig[1].prefill()});
+
+  rig.run({seat(2).prefill(shared)});
+  std::vector<Row> forks;
+  for (const int lane : {0, 1}) {
+    Sequence& fork = seat(lane);
+    fork.position = shared;
+    fork.kv_pages.front() = rig[2].kv_pages.front();
+    forks.push_back(fork.prefill());
+    forks.back().read_state = rig[2].state;
+  }
+  const std::vector<Scores> forked = finish(forks);
+  for (const int lane : {0, 1, 2}) EXPECT_TRUE(identical(forked[lane], in_place[lane])) << "lane " << lane;
+}
+
+TEST_P(Conformance, ChunkingsAgreeAloneAndBesideDecodingRows) {
+  Rig rig(device, model, options());
+  const std::vector<Token> prompt = random_tokens(200, 4);
+  const Scores whole = rig.finish_alone(rig.seat(0, prompt, forcing(5)), 2);
+  // Each list of sizes repeats until the prompt ends.
+  for (const std::vector<int>& sizes : {std::vector{1}, {1, 198}, {2, 3, 5}, {16, 17}, {63, 1, 64, 65}}) {
+    for (const int neighbours : {0, 3, kLanes - 1}) {
+      if (sizes.size() == 1 && neighbours > 3) continue;
+      start_lanes(rig, 1, neighbours);
+      Sequence& sequence = rig.seat(0, prompt, forcing(5));
+      for (size_t i = 0; sequence.position < std::ssize(prompt); ++i) {
+        std::vector<Row> rows = decode_lanes(rig, 1, neighbours);
+        rows.push_back(
+            sequence.prefill(std::min<int>(sizes[i % sizes.size()], std::ssize(prompt) - sequence.position)));
+        rig.run(rows);
+      }
+      const std::string what = fmt::format("chunks of {}... beside {} rows", sizes.front(), neighbours);
+      expect_agreement(what, rig.finish_alone(sequence, 2), whole);
+    }
+  }
+}
+
+TEST_P(Conformance, DecodingAgreesWithPrefillAndWithTheCpu) {
+  Rig rig(device, model, options());
+  for (const int batch : {1, kLanes}) {
+    start_lanes(rig, 1, batch - 1);
+    const Sequence& sequence = rig.seat(0, random_tokens(5, 6), {.distribution = {.temperature = 2, .seed = 7}});
+    rig.finish_alone(rig[0]);
+    for (int step = 0; step < 140; ++step) {
+      std::vector<Row> rows = decode_lanes(rig, 0, batch);
+      // Every other step, the rows share their step with a prompt.
+      if (batch > 1 && step % 2 == 1) rows.back() = rig.seat(kLastLane, random_tokens(3, step)).prefill();
+      rig.run(rows);
+    }
+    const Scores decoded = sequence.scores;
+    std::vector<Token> text = tokens_of(decoded);
+    text.insert(text.begin(), sequence.prompt.front());
+
+    Scores prefilled = rig.finish_alone(rig.seat(0, text));
+    Scores on_cpu = score_on_cpu(model, text);
+    prefilled.pop_back();
+    on_cpu.pop_back();
+    SCOPED_TRACE(batch);
+    expect_agreement("decoding against prefill", decoded, prefilled);
+    expect_agreement("decoding against the CPU", decoded, on_cpu);
+    expect_agreement("prefill against the CPU", prefilled, on_cpu);
+  }
+}
+
+TEST_P(Conformance, TwoStepsInFlightEqualOneAtATime) {
+  constexpr int kSequences = 8;
+  Rig rig(device, model, options());
+  const auto run = [&](size_t most_in_flight) {
+    std::deque<std::vector<Row>> in_flight;
+    const auto collect_until = [&](size_t left) {
+      for (; in_flight.size() > left; in_flight.pop_front()) rig.collect(in_flight.front());
+    };
+    for (int step = 0; step < kSequences + 4; ++step) {
+      std::vector<Row> rows = decode_lanes(rig, 0, std::min(step, kSequences));
+      if (step < kSequences) {
+        const Sampling sampling{.distribution = {.penalties = {.frequency = 1}, .seed = static_cast<uint64_t>(step)}};
+        rows.push_back(rig.seat(step, random_tokens(1 + 9 * step, step), sampling).prefill());
+      }
+      rig.backend().launch(rows);
+      in_flight.push_back(rows);
+      collect_until(most_in_flight - 1);
+    }
+    collect_until(0);
+    return rig.all_scores();
+  };
+  const Scores one_at_a_time = run(1);
+  EXPECT_TRUE(identical(run(Backend::kMaxStepsInFlight), one_at_a_time));
+}
+
+TEST_P(Conformance, ARowsSpansNeedNotOutliveItsLaunch) {
+  Rig rig(device, model, options());
+  const Scores expected = rig.finish_alone(rig.seat(1, random_tokens(70, 1)));
+  Sequence& sequence = rig.seat(1, random_tokens(70, 1));
+  rig.backend().launch(std::vector{sequence.prefill()});
+  std::ranges::fill(sequence.prompt, 0);
+  std::ranges::fill(sequence.kv_pages, Page{0});
+  StepResult result = rig.backend().collect();
+  result.scored.push_back(result.drawn.at(0));
+  EXPECT_TRUE(identical(result.scored, expected));
+}
+
+TEST_P(Conformance, ANonFiniteSequenceIsFlaggedAndLeavesItsNeighboursUnchanged) {
+  constexpr Token kSpoiled = kTinyVocabulary - 1;
+  const std::vector<float> table = spoil_embedding(model, kSpoiled);
+  Rig rig(device, model, options());
+  for (const int batch : {3, kLanes}) {
+    const auto run = [&](Token first_of_lane_one) {
+      std::vector<Row> rows;
+      for (int lane = 0; lane < batch; ++lane) {
+        std::vector<Token> prompt = random_tokens(5, lane, kSpoiled);
+        if (lane == 1) prompt.front() = first_of_lane_one;
+        rows.push_back(
+            rig.seat(lane, prompt, {.suppressed = {kSpoiled}, .suppressed_until = kTinyPositions}).prefill());
+      }
+      rig.run(rows);
+      for (int step = 0; step < 3; ++step) rig.run(decode_lanes(rig, 0, batch));
+      return std::vector{rig[0].scores, rig[1].scores, rig[2].scores};
+    };
+    const std::vector<Scores> spoiled = run(kSpoiled);
+    const std::vector<Scores> healthy = run(0);
+    EXPECT_TRUE(identical(spoiled[0], healthy[0]));
+    EXPECT_TRUE(identical(spoiled[2], healthy[2]));
+    EXPECT_TRUE(std::ranges::all_of(healthy[1], &ScoredToken::finite));
+    for (const ScoredToken& score : spoiled[1]) {
+      EXPECT_FALSE(score.finite);
+      EXPECT_TRUE(score.token >= 0 && score.token < kTinyVocabulary) << score.token;
+    }
+  }
+}
+
+TEST_P(Conformance, ScoresOnlyTheTokensAskedFor) {
+  Rig rig(device, model, options());
+  const std::vector<Token> prompt = random_tokens(300, 8);
+  const Scores all = rig.finish_alone(rig.seat(0, prompt));
+  Row row = rig.seat(0, prompt).prefill();
+  row.draws = false;
+  row.first_scored = 130;
+  row.scored = row.scored.subspan(130, 150);
+  expect_agreement("a range", rig.run({row}).scored, Scores(all.begin() + 130, all.begin() + 280));
+}
+
+TEST_P(Conformance, CountsTheExpertsThatRealTokensReach) {
+  const int blocks = family == Family::kHybrid ? 2 : 0;  // Each picks 2 of 8.
+  Rig rig(device, model, options());
+  EXPECT_EQ(rig.run({rig.seat(0, random_tokens(200, 9)).prefill()}).distinct_experts, 8 * blocks);
+  EXPECT_EQ(rig.run({rig[0].decode()}).distinct_experts, 2 * blocks);
+  EXPECT_EQ(rig.run({}).distinct_experts, 0);
+
+  // Equal sequences reach the same experts, so any more come from padding.
+  for (int lane = 0; lane < kLastLane; ++lane) rig.finish_alone(rig.seat(lane, random_tokens(2, 9)));
+  for (const int batch : {kLastLane, 3}) EXPECT_EQ(rig.run(decode_lanes(rig, 0, batch)).distinct_experts, 2 * blocks);
+}
+
+std::string name_of(const ::testing::TestParamInfo<Case>& info) {
+  const auto [device, family, format] = info.param;
+  return std::string(family == Family::kDense ? "Dense" : "Hybrid") + (format == WeightFormat::kFloat32    ? "Fp32"
+                                                                       : format == WeightFormat::kBFloat16 ? "Bf16"
+                                                                                                           : "Fp8");
+}
+
+using ::testing::Combine;
+using ::testing::Values;
+INSTANTIATE_TEST_SUITE_P(Cpu, Conformance,
+                         Combine(Values(Device::kCpu), Values(Family::kDense, Family::kHybrid),
+                                 Values(WeightFormat::kFloat32, WeightFormat::kBFloat16, WeightFormat::kFp8Block)),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(Cuda, Conformance,
+                         Combine(Values(Device::kCuda), Values(Family::kDense, Family::kHybrid),
+                                 Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block)),
+                         name_of);
+
+}  // namespace
+}  // namespace headrace::testing

@@ -1,0 +1,169 @@
+// What is particular to the CPU back end: its instruction sets, weight packing, passes and threads.
+#include <gmock/gmock.h>
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <map>
+#include <set>
+
+#include "backend/cpu/executor.h"
+#include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/machine.h"
+#include "backend/cpu/weight_store.h"
+#include "backend/rig.h"
+#include "backend/tiny_models.h"
+#include "core/error.h"
+
+namespace headrace::cpu {
+namespace {
+
+using testing::Family;
+using testing::Rig;
+using testing::Scores;
+
+// Calls `test` on each instruction set that is compiled in and that this processor has.
+template <typename Test>
+void for_each_target(Test test) {
+  std::set<std::string> seen;
+  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+    hwy::SetSupportedTargetsForTest(targets);
+    if (!seen.insert(vector_target()).second) continue;
+    SCOPED_TRACE(vector_target());
+    test();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+// Rounds to nearest even in a format with `bits` significant bits, whose smallest normal number is 2^least_exponent.
+double rounded(double value, int bits, int least_exponent) {
+  const double unit = std::ldexp(1, std::max(std::ilogb(value), least_exponent) - bits + 1);
+  return std::nearbyint(value / unit) * unit;
+}
+
+// A weight's values as weights.h defines each format.
+std::vector<double> values_in_format(const Weight& weight) {
+  const std::vector<float> raw = read_vector(weight);
+  const auto block_of = [&](int i) { return std::pair(i / weight.cols / kScaleBlock, i % weight.cols / kScaleBlock); };
+  std::map<std::pair<int, int>, float> largest;
+  for (int i = 0; i < weight.size(); ++i) largest[block_of(i)] = std::max(largest[block_of(i)], std::abs(raw[i]));
+  std::vector<double> values(raw.begin(), raw.end());
+  for (int i = 0; i < weight.size(); ++i) {
+    const float scale = fp8_scale(largest[block_of(i)]);
+    if (weight.format == WeightFormat::kBFloat16) values[i] = rounded(raw[i], 8, -126);
+    if (weight.format == WeightFormat::kFp8Block) values[i] = scale * rounded(raw[i] / scale, 4, -6);
+  }
+  return values;
+}
+
+TEST(Matmul, EveryFormatMatchesDoublePrecisionAtRaggedSizes) {
+  constexpr int kOutputs = 131;
+  constexpr int kInputs = Workspace::kDepth + 133;
+  // Magnitudes span FP8's subnormal numbers, one row of blocks is far larger, and the first block is all zero.
+  std::vector<float> raw(kOutputs * kInputs);
+  for (int i = 0; i < std::ssize(raw); ++i) {
+    const bool is_last_band = i / kInputs >= kScaleBlock;
+    const int exponent = (is_last_band ? 9 : 0) - static_cast<int>(random_bits(1, i) % 20);
+    raw[i] = !is_last_band && i % kInputs < kScaleBlock ? 0 : std::ldexp(random_unit(2, i) - 0.5F, exponent);
+  }
+
+  for (const WeightFormat format : {WeightFormat::kFloat32, WeightFormat::kBFloat16, WeightFormat::kFp8Block}) {
+    const Weight weight{.rows = kOutputs,
+                        .cols = kInputs,
+                        .format = format,
+                        .values = StoredValues{DType::kFloat32, reinterpret_cast<const std::byte*>(raw.data())}};
+    const std::vector<double> exact = values_in_format(weight);
+    Executor executor(2);
+    WeightStore store;
+    const Matrix* matrix = store.add(weight);
+    store.load(executor.pool(), false, {});
+    ScratchPlan plan;
+    const Buffer in_buffer = plan.add(kInputs, kInputs);
+    const Buffer out_buffer = plan.add(kInputs, kOutputs);
+    executor.allocate(plan.bytes());
+    const Rows in = executor.rows(in_buffer);
+    const Rows out = executor.rows(out_buffer);
+
+    // Token t picks out input t, and so shows a single weight; token 0 sums small whole multiples of all of them.
+    for (int input = 0; input < kInputs; ++input) {
+      in[input][input] = 1;
+      in[0][input] = static_cast<float>(input % 7 - 3);
+    }
+    for_each_target([&] {
+      executor.multiply({{matrix, in, out, kInputs}});
+      for (int output = 0; output < kOutputs; ++output) {
+        double sum = 0;
+        double magnitude = 0;
+        for (int input = 0; input < kInputs; ++input) {
+          const double value = exact[output * kInputs + input];
+          if (input > 0) {
+            ASSERT_FLOAT_EQ(out[input][output], static_cast<float>(value)) << output << ", " << input;
+          }
+          sum += value * in[0][input];
+          magnitude += std::abs(value * in[0][input]);
+        }
+        ASSERT_NEAR(out[0][output], sum, 1e-6 * magnitude) << output;
+      }
+    });
+  }
+}
+
+Scores run_text(const Model& model) {
+  Rig rig(Device::kCpu, model, {.max_num_seqs = 1, .poison = Poison::kNan});
+  return rig.finish_alone(rig.seat(0, testing::random_tokens(150, 1), testing::forcing(3)), 3);
+}
+
+// Logits have a deviation of 2. The bounds allow some ten times the relative rounding of each format for BF16 and a few
+// times for FP8, which rounds weights only.
+TEST(Targets, AllStayCloseToFp32) {
+  const std::pair<WeightFormat, double> bounds[] = {
+      {WeightFormat::kFloat32, 1e-5}, {WeightFormat::kBFloat16, 0.04}, {WeightFormat::kFp8Block, 0.25}};
+  for (const Family family : {Family::kDense, Family::kHybrid}) {
+    const Scores expected = run_text(testing::tiny_model(family, WeightFormat::kFloat32));
+    for (const auto& bound : bounds) {
+      const Model model = testing::tiny_model(family, bound.first);
+      for_each_target([&] { EXPECT_LT(testing::mean_error(run_text(model), expected, family), bound.second); });
+    }
+  }
+}
+
+TEST(Passes, AStepOfManyPassesEqualsManySteps) {
+  constexpr int kLanes = 9;
+  const Model model = testing::tiny_model(Family::kHybrid, WeightFormat::kBFloat16);
+  Rig rig(Device::kCpu, model, {.max_num_seqs = kLanes, .poison = Poison::kNan});
+  const auto seat = [&](int lane) { return rig.seat(lane, testing::random_tokens(200, lane)).prefill(); };
+  for (int lane = 0; lane < kLanes; ++lane) rig.run({seat(lane)});
+  const Scores expected = rig.all_scores();
+
+  std::vector<Row> rows(kLanes);
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = seat(lane);
+  EXPECT_EQ(rig.run(rows).distinct_experts, 16);
+  EXPECT_TRUE(testing::identical(rig.all_scores(), expected));
+}
+
+TEST(ThreadPool, RunsEachTaskOnceEvenWithMoreThreadsThanCores) {
+  ThreadPool pool(7);
+  for (int loop = 0; loop < 2000; ++loop) {
+    std::vector<int> runs(loop % 23);
+    pool.run(static_cast<int>(runs.size()),
+             [&](int task, int thread) { runs[task] += thread < pool.size() ? 1 : 100; });
+    ASSERT_THAT(runs, ::testing::Each(1));
+  }
+}
+
+TEST(Threads, FollowOmpNumThreadsAndChangeNoBit) {
+  const Model model = testing::tiny_model(Family::kHybrid, WeightFormat::kBFloat16);
+  setenv("OMP_NUM_THREADS", "1", 1);
+  const Scores expected = run_text(model);
+  setenv("OMP_NUM_THREADS", "5,2", 1);
+  EXPECT_EQ(usable_threads(), 5);
+  EXPECT_TRUE(testing::identical(run_text(model), expected));
+  for (const char* bad : {"0", "-1", "many", "2x"}) {
+    setenv("OMP_NUM_THREADS", bad, 1);
+    EXPECT_THROW(usable_threads(), SetupError) << bad;
+  }
+  unsetenv("OMP_NUM_THREADS");
+}
+
+}  // namespace
+}  // namespace headrace::cpu

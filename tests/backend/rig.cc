@@ -1,0 +1,135 @@
+#include "backend/rig.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace headrace::testing {
+
+Row Sequence::prefill(int count) {
+  const std::span<const Token> rest = std::span(prompt).subspan(position);
+  Row row = decode();
+  row.phase = Phase::kPrefill;
+  row.tokens = rest.first(count);
+  row.draws = count == std::ssize(rest);
+  row.scored = rest.subspan(1, row.draws ? count - 1 : count);
+  row.top_scored_logprobs = top_logprobs.value_or(0);
+  position = row.position + count;
+  return row;
+}
+
+Row Sequence::decode() {
+  const std::span<const Page> read_state = std::span(state).first(position == 0 ? 0 : state.size());
+  return {.lane = lane,
+          .phase = Phase::kDecode,
+          .position = position++,
+          .kv_pages = kv_pages,
+          .read_state = read_state,
+          .write_state = state,
+          .draws = true,
+          .top_logprobs = top_logprobs};
+}
+
+Rig::Rig(Device device, const Model& model, BackendOptions options) : sequences_(options.max_num_seqs) {
+  options.max_model_len = model.max_positions;
+  options.pages = options.max_num_seqs * lay_out_cache(model).pages_for(model.max_positions);
+  backend_ = make_backend(device, model, options);
+}
+
+Sequence& Rig::seat(int lane, std::span<const Token> prompt, const Sampling& sampling, std::span<const Token> output) {
+  Sequence& sequence = sequences_[lane] = {.lane = Lane{lane}, .prompt = {prompt.begin(), prompt.end()}};
+  sequence.prompt.insert(sequence.prompt.end(), output.begin(), output.end());
+  backend_->bind(sequence.lane, sampling, prompt, output);
+
+  // Pages are dealt from both ends of the share in turn, so that consecutive ones are not adjacent.
+  const Capacity& capacity = backend_->capacity();
+  const int share = capacity.pages / static_cast<int>(sequences_.size());
+  for (int i = 0; i < share; ++i) {
+    const Page page{lane * share + (i % 2 == 0 ? i / 2 : share - 1 - i / 2)};
+    (i >= 1 && i <= capacity.layout.state_pages ? sequence.state : sequence.kv_pages).push_back(page);
+  }
+  return sequence;
+}
+
+StepResult Rig::collect(const std::vector<Row>& rows) {
+  StepResult result = backend_->collect();
+  size_t scored = 0;
+  size_t drawn = 0;
+  for (const Row& row : rows) {
+    Scores& scores = sequences_[index_of(row.lane)].scores;
+    for (const Token token : row.scored) {
+      scores.push_back(result.scored.at(scored++));
+      EXPECT_EQ(scores.back().token, token);
+    }
+    if (row.draws) scores.push_back(result.drawn.at(drawn++));
+  }
+  EXPECT_EQ(result.scored.size(), scored);
+  EXPECT_EQ(result.drawn.size(), drawn);
+  return result;
+}
+
+StepResult Rig::run(const std::vector<Row>& rows) {
+  backend_->launch(rows);
+  return collect(rows);
+}
+
+Scores Rig::finish_alone(Sequence& sequence, int decode_steps) {
+  if (sequence.position < std::ssize(sequence.prompt)) run({sequence.prefill()});
+  for (int step = 0; step < decode_steps; ++step) run({sequence.decode()});
+  return sequence.scores;
+}
+
+Scores Rig::all_scores() const {
+  Scores all;
+  for (const Sequence& sequence : sequences_) all.insert(all.end(), sequence.scores.begin(), sequence.scores.end());
+  return all;
+}
+
+Sampling forcing(Token token) { return {.distribution = {.temperature = 0}, .biased = {{token, 100}}}; }
+
+std::vector<Token> tokens_of(const Scores& scores) {
+  std::vector<Token> tokens(scores.size());
+  std::ranges::transform(scores, tokens.begin(), &ScoredToken::token);
+  return tokens;
+}
+
+::testing::AssertionResult identical(const Scores& actual, const Scores& expected) {
+  if (actual.size() != expected.size()) return ::testing::AssertionFailure() << "the counts of scores differ";
+  const auto same = [](const auto& a, const auto& b) { return a.token == b.token && a.logprob == b.logprob; };
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const ScoredToken& a = actual[i];
+    const ScoredToken& b = expected[i];
+    if (!a.finite || !b.finite) return ::testing::AssertionFailure() << "score " << i << " is not finite";
+    if (!same(a, b) || a.rank != b.rank || !std::equal(a.top, a.top + a.top_count, b.top, b.top + b.top_count, same)) {
+      return ::testing::AssertionFailure()
+             << "score " << i << " of " << actual.size() << " is token " << a.token << " at " << a.logprob
+             << ", expected token " << b.token << " at " << b.logprob;
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+double mean_error(const Scores& actual, const Scores& expected, Family family) {
+  if (tokens_of(actual) != tokens_of(expected)) return INFINITY;
+  std::vector<double> errors(actual.size());
+  for (size_t i = 0; i < actual.size(); ++i) {
+    errors[i] = std::abs(actual[i].logprob - expected[i].logprob);
+    if (!actual[i].finite || !expected[i].finite || !std::isfinite(errors[i])) return INFINITY;
+  }
+  std::ranges::sort(errors);
+  if (family == Family::kHybrid) errors.resize(errors.size() - errors.size() / 10);
+  return std::reduce(errors.begin(), errors.end()) / static_cast<double>(errors.size());
+}
+
+std::optional<std::string> why_unavailable(Device device) {
+  try {
+    resolve_device(device);
+    return std::nullopt;
+  } catch (const SetupError& error) {
+    return error.what();
+  }
+}
+
+}  // namespace headrace::testing
