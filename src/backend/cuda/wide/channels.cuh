@@ -61,10 +61,12 @@ __device__ inline void for_each_run(int width, const Visit& visit) {
   for (int channel = static_cast<int>(threadIdx.x) * kRunLength; channel < width; channel += stride) visit(channel);
 }
 
+__device__ inline int live_count(TokenCount tokens) { return tokens.live == nullptr ? tokens.padded : *tokens.live; }
+
 // Lets the next kernel start and waits for the earlier ones. False if `token` is dead.
 __device__ inline bool begin_token(TokenCount tokens, int token) {
   let_next_kernel_start();
-  const bool is_live = token < *tokens.live;
+  const bool is_live = token < live_count(tokens);
   wait_for_earlier_kernels();
   return is_live;
 }

@@ -1,6 +1,7 @@
 // The warps that choose a block's tiles and load their operands.
 #pragma once
 
+#include "backend/cuda/wide/channels.cuh"
 #include "backend/cuda/wide/pipeline.cuh"
 
 namespace headrace::cuda::wide {
@@ -66,7 +67,7 @@ class TileFinder {
     const int group = first_group_ + lane_index();
     tokens_ = 0;
     if (group < product.matrix.groups) {
-      tokens_ = product.grouping.exists() ? product.grouping.lists.sizes[group].value : *args_.tokens.live;
+      tokens_ = product.grouping.exists() ? product.grouping.lists.sizes[group].value : live_count(args_.tokens);
     }
     end_ = tile_count(tokens_);
 #pragma unroll

@@ -46,14 +46,12 @@ int tile_count(const Product& product, int tokens) {
   return ceil_div(tokens, C::kTokens) * ceil_div(product.output_width, C::kChannels);
 }
 
-// In clocks for each step, roughly: smaller tiles occupy more multiprocessors, but load more bytes for each result.
+// Smaller tiles occupy more multiprocessors, but take longer for each result. Fitted to an H100's time for a step.
 template <typename C>
 int estimated_time(const Product& product, int tokens) {
-  constexpr int kBytesPerClock = 48;
-  constexpr int kLeastClocks = 200;
-  const int step_clocks =
-      std::max(kLeastClocks, (std::min(tokens, C::kTokens) + C::kRows) * kStepBytes / kBytesPerClock);
-  return ceil_div(tile_count<C>(product, tokens), multiprocessor_count()) * step_clocks;
+  const int consumers = ceil_div(std::min(tokens, C::kTokens), kConsumerTokens);
+  const int step_nanoseconds = 110 + C::kRows * (8 + 10 * consumers) / 10;
+  return ceil_div(tile_count<C>(product, tokens), multiprocessor_count()) * step_nanoseconds;
 }
 
 template <typename C>
@@ -91,8 +89,8 @@ void choose_tile(const Product& product, const Context& context) {
   using Largest = Config<kFormat, kEpilogue, 128, 256>;
   if constexpr (kEpilogue != Epilogue::kGate) {  // Which needs a whole scale block of both halves.
     if (!product.grouping.exists()) {
-      return launch_fastest<Largest, Config<kFormat, kEpilogue, 64, 128>, Config<kFormat, kEpilogue, 64, 64>,
-                            Config<kFormat, kEpilogue, 64, 32>>(product, context);
+      return launch_fastest<Largest, Config<kFormat, kEpilogue, 128, 128>, Config<kFormat, kEpilogue, 64, 128>,
+                            Config<kFormat, kEpilogue, 64, 64>, Config<kFormat, kEpilogue, 64, 32>>(product, context);
     }
   }
   launch_product<Largest>(product, context);

@@ -23,7 +23,7 @@ __global__ void route_kernel(ExpertWeights experts, PerToken<const float> logits
     place = atomicAdd(&lists.sizes[pick.expert].value, 1);
     if (place == 0) atomicAdd(distinct_experts, 1);
   } else if (token == 0) {
-    lists.sizes[pick.expert].value = *tokens.live;
+    lists.sizes[pick.expert].value = live_count(tokens);
   }
   const int row = token * experts.picks() + lane;
   lists.rows[pick.expert * lists.capacity + place] = row;

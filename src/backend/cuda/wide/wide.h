@@ -9,7 +9,7 @@
 namespace headrace::cuda::wide {
 
 struct Context {
-  TokenCount tokens;
+  TokenCount tokens;          // Without `live`, all are live.
   void* workspace = nullptr;  // Undefined on entry, and large enough for tokens.padded or any greater count.
   cudaStream_t stream = nullptr;
 };

@@ -38,7 +38,7 @@ bool is_spoiled(StepSize size, int token) { return size.live > kPatterns && toke
 Vector random_pattern(int width, int seed) {
   Vector values = random_vector<float>(width, seed);
   for (int i = 0; i < width; ++i) {
-    const float size = seed == 1 && i < kScaleBlock ? 0 : 0.25F + random_unit(seed, i / kScaleBlock);
+    const float size = seed == 1 && i / kScaleBlock == 1 ? 0 : 0.25F + random_unit(seed, i / kScaleBlock);
     values[i] = bf16(values[i] * size);
   }
   return values;
@@ -240,14 +240,14 @@ TEST_P(WideTest, AddsTheMostExperts) {
 INSTANTIATE_TEST_SUITE_P(Formats, WideTest, testing::Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block),
                          [](const auto& test) { return test.param == WeightFormat::kBFloat16 ? "Bf16" : "Fp8"; });
 
-TEST_F(WideTest, MultipliesWithoutAWorkspace) {
+TEST_F(WideTest, MultipliesWithoutAWorkspaceOrALiveCount) {
   const Matrix matrix = weights_.matrix(WeightFormat::kBFloat16, 4096, 512);
   const Patterns inputs = random_patterns(matrix.cols);
   const Patterns results = transformed(inputs, [&](const Vector& x) { return reference::product(matrix, x); });
-  for_each_step(1, [&](StepSize size, const Context& context) {
+  for_each_step(1, [&](StepSize size, const Context& /*context*/) {
     const TokenRows<bf16> in(size, inputs);
     const TokenRows<bf16> out(size, matrix.rows);
-    multiply(matrix, in.view(), out.view(), {.tokens = context.tokens});
+    multiply(matrix, in.view(), out.view(), {.tokens = {.padded = size.live}});
     out.expect(results, kProductTolerance);
   });
 }
