@@ -55,7 +55,9 @@ struct Sampling {
 };
 
 // Names the noise for the token that will stand at `position`. A draw thus depends on neither the batch nor preemption.
-HEADRACE_PORTABLE uint64_t noise_stream(uint64_t seed, int position) { return random_bits(random_bits(seed, 0), position); }
+HEADRACE_PORTABLE uint64_t noise_stream(uint64_t seed, int position) {
+  return random_bits(random_bits(seed, 0), position);
+}
 
 // The winner of a draw has a tiny exponential variate, so that end of the range gets all the precision.
 HEADRACE_PORTABLE float gumbel_noise(uint64_t stream, Token token) {

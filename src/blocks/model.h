@@ -13,9 +13,9 @@ namespace headrace {
 struct Model {
   int hidden_size = 0;
   int vocabulary_size = 0;
-  int max_positions = 0;             // The longest context that the checkpoint declares.
-  DType dtype = DType::kBFloat16;    // Of activations and caches.
-  std::vector<Token> end_tokens;     // From the config and the generation config.
+  int max_positions = 0;              // The longest context that the checkpoint declares.
+  DType dtype = DType::kBFloat16;     // Of activations and caches.
+  std::vector<Token> end_tokens;      // From the config and the generation config.
   std::shared_ptr<const void> files;  // Keeps the weights' StoredValues mapped.
 
   Embedding embedding;

@@ -34,8 +34,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   data_ = {static_cast<std::byte*>(data), Unmap{size}};
 
   if (text().starts_with("version https://git-lfs")) {
-    throw SetupError(fmt::format("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
-                                 path.string()));
+    throw SetupError(
+        fmt::format("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string()));
   }
 }
 

@@ -64,17 +64,15 @@ __device__ inline int cluster_rank() {
 // By every thread of the cluster that has not exited.
 __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// The same in two halves, ordering no memory but what Mbarrier::publish() covers.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // The same place in the shared memory of block `rank` of the cluster.
 __device__ inline uint32_t cluster_address(const void* pointer, int rank) {
   uint32_t address = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
-}
-
-__device__ inline void store_in_cluster(float2* pointer, int rank, float2 value) {
-  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(cluster_address(pointer, rank)), "f"(value.x),
-               "f"(value.y)
-               : "memory");
 }
 
 // A barrier in shared memory. A phase ends when its arrivals and the bytes that they announced are all in.
@@ -113,6 +111,14 @@ class Mbarrier {
  private:
   uint64_t state_;
 };
+
+// Stores to the same place in block `rank` of the cluster, and credits that block's twin of the barrier with 8 bytes.
+__device__ inline void store_in_cluster(float2* pointer, Mbarrier& barrier, int rank, float2 value) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];" ::"r"(
+                   cluster_address(pointer, rank)),
+               "r"(cluster_address(&barrier, rank)), "f"(value.x), "f"(value.y)
+               : "memory");
+}
 
 // What the L2 cache should do with the lines that a copy touches.
 enum class CachePolicy : uint64_t {
@@ -162,6 +168,13 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, Mbarrier& barr
       "l"(&map), "r"(barrier.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
       "l"(static_cast<uint64_t>(policy))
       : "memory");
+}
+
+// Starts to bring the box into the L2 cache.
+__device__ inline void tma_prefetch(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
 }
 
 // As tma_load, to the same place and barrier in each block of the cluster whose bit is set in `blocks`.

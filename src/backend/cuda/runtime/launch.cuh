@@ -41,8 +41,8 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_
                                        {.id = cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].val.clusterDim = {shape.cluster, 1, 1};
-  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, attributes,
-                                  shape.cluster > 1 ? 2U : 1U};
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes,
+                                  stream,     attributes,  shape.cluster > 1 ? 2U : 1U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), shape.where);
 }
 

@@ -20,7 +20,8 @@ __device__ inline float warp_sum(float value) {
 template <int kLanes = kWarpSize>
 __device__ inline float warp_max(float value) {
 #pragma unroll
-  for (int offset = kLanes / 2; offset > 0; offset /= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
+  for (int offset = kLanes / 2; offset > 0; offset /= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
   return value;
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "backend/cuda/runtime/check.h"
+#include "backend/cuda/runtime/views.h"
 #include "core/portable.h"
 
 namespace headrace::cuda {
@@ -46,6 +47,11 @@ class Carver {
     const size_t offset = bytes_;
     bytes_ += round_up(count * sizeof(T), kAlignment);
     return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+  }
+
+  template <typename T>
+  PerToken<T> take_rows(int tokens, int width) {
+    return {take<T>(int64_t{tokens} * width), width};
   }
 
   size_t bytes() const { return bytes_; }

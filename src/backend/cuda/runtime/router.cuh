@@ -20,9 +20,8 @@ __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* l
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarpSize + lane;
-    keys[i] = expert < experts.routed
-                  ? max(ordered_key(sigmoid(logits[expert]) + experts.selection_bias[expert]), 1U)
-                  : 0;
+    keys[i] =
+        expert < experts.routed ? max(ordered_key(sigmoid(logits[expert]) + experts.selection_bias[expert]), 1U) : 0;
   }
 
   Pick pick{experts.routed, 0.0F};

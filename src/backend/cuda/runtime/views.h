@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
@@ -53,8 +54,8 @@ struct ExpertWeights {
   HEADRACE_PORTABLE int picks() const { return active + (has_shared() ? 1 : 0); }
 };
 
-// A number of tokens under a graph: the host knows only the size that was captured. Tokens from *live on are dead. Their
-// inputs are undefined, their outputs may be anything, and they reach no page and no expert.
+// A number of tokens under a graph: the host knows only the size that was captured. Tokens from *live on are dead.
+// Their inputs are undefined, their outputs may be anything, and they reach no page and no expert.
 struct TokenCount {
   const int* live = nullptr;  // Constant during the step.
   int padded = 0;
@@ -109,7 +110,11 @@ struct PerToken {
   int64_t stride = 0;
 
   HEADRACE_PORTABLE T* operator[](int token) const { return data + token * stride; }
-  HEADRACE_PORTABLE operator PerToken<const T>() const { return {data, stride}; }
+
+  template <std::same_as<const T> Const>
+  HEADRACE_PORTABLE operator PerToken<Const>() const {
+    return {data, stride};
+  }
 };
 
 }  // namespace headrace::cuda

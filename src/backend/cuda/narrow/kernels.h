@@ -1,0 +1,96 @@
+// The kernels for steps of up to kMaxTokens tokens, whose time is the time to read the weights once.
+//
+// The norm between two blocks has no kernel of its own. The kernel that adds to the residual stream also stores the
+// stream times the next norm's weight, and sums its squares; the product that follows divides its results by the root.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "backend/cuda/runtime/views.h"
+
+namespace headrace::cuda::narrow {
+
+inline constexpr int kMaxTokens = 16;
+
+// The residual stream as the next block will read it.
+struct StreamUpdate {
+  PerToken<float> residual;
+  int hidden = 0;
+  const float* norm_weight = nullptr;
+  PerToken<bf16> weighted;
+  // One for each token, zero on entry. The order of the additions varies, but fp64 leaves no trace of it in fp32.
+  double* squares = nullptr;
+};
+
+// One matrix of a stack, and the tokens that it multiplies.
+struct alignas(4) Group {
+  uint16_t matrix = 0;
+  uint16_t tokens = 0;  // A bit for each.
+};
+
+// The groups of one product. Group g's results go to rows g * kMaxTokens + token.
+struct Groups {
+  TokenCount tokens;
+  int common_count = 1;   // Whether the first group takes every live token: a dense matrix, or the shared expert.
+  int common_matrix = 0;  // That group's matrix.
+  const Group* routed = nullptr;
+  int routed_count = 0;  // Those without a token included.
+  // Whether the kernel just before writes `routed`. The next kernel then starts only once it can be read.
+  bool just_routed = false;
+};
+
+struct Input {
+  PerToken<const bf16> values;
+  bool per_group = false;  // Whether the rows are laid out as a product's results are.
+  // For the residual stream, whose norm the product completes.
+  const double* squares = nullptr;
+  float epsilon = 0;
+};
+
+struct Product {
+  Matrix matrix;
+  Input input;
+  Groups groups;
+};
+
+void multiply(const Product& product, PerToken<bf16> out, cudaStream_t stream);
+void multiply(const Product& product, PerToken<float> out, cudaStream_t stream);
+
+// For an Mlp's gate_up: out = silu(gate) * up, `width` values of it.
+void multiply_gated(const Product& product, int width, PerToken<bf16> out, cudaStream_t stream);
+
+void multiply_into_stream(const Product& product, const StreamUpdate& update, cudaStream_t stream);
+
+// Prepares a stream that other kernels wrote for its first block. Also zeroes the sums of `later_updates` more updates,
+// which follow update.squares at steps of kMaxTokens.
+void open_stream(const StreamUpdate& update, int later_updates, TokenCount tokens, cudaStream_t stream);
+
+// What one of a token's picks adds to the stream.
+struct Term {
+  int group;
+  float weight;
+};
+
+struct Routing {
+  static constexpr int kMaxGroups = kMaxTokens * kMaxActiveExperts;
+
+  Group groups[kMaxGroups];  // The routed ones.
+  Term terms[kMaxTokens][kMaxActiveExperts + 1];
+};
+
+// How many routed groups this many tokens can make.
+HEADRACE_PORTABLE int max_routed_groups(const ExpertWeights& experts, int tokens) {
+  return tokens * experts.active < experts.routed ? tokens * experts.active : experts.routed;
+}
+
+// Picks each live token's experts, and makes one group of each expert that was picked.
+void route(const ExpertWeights& experts, PerToken<const float> logits, TokenCount tokens, Routing* routing,
+           int* distinct_experts, cudaStream_t stream);
+
+// Adds each token's terms to the stream, in the order of its picks. `routing` must be complete when the kernel starts.
+void combine(const Routing* routing, int picks, PerToken<const float> results, const StreamUpdate& update,
+             TokenCount tokens, cudaStream_t stream);
+
+}  // namespace headrace::cuda::narrow

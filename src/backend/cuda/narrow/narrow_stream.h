@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/cuda/narrow/kernels.h"
+#include "backend/cuda/residual_stream.h"
+
+namespace headrace::cuda {
+
+// The residual stream for steps of up to narrow::kMaxTokens tokens. Activations stay in BF16 against every weight
+// format.
+class NarrowStream final : public ResidualStream {
+ public:
+  struct Shape {
+    int hidden = 0;
+    int additions = 0;  // To the stream, in the whole pass.
+  };
+
+  // For the stream's own state, which lasts the whole pass.
+  static size_t state_bytes(const Shape& shape);
+
+  // For one call.
+  static size_t workspace_bytes(const Mlp& mlp);
+  static size_t workspace_bytes(const ExpertWeights& experts);
+
+  struct Context {
+    TokenCount tokens;
+    void* state = nullptr;
+    void* workspace = nullptr;
+    cudaStream_t stream = nullptr;
+  };
+
+  // Queues the kernel that prepares `residual` for the norm `first`.
+  NarrowStream(PerToken<float> residual, const Shape& shape, Norm first, const Context& context);
+
+  void project(const Matrix& matrix, PerToken<bf16> out) override;
+  void project(const Matrix& matrix, PerToken<float> out) override;
+  void add_projection(const Matrix& matrix, PerToken<const bf16> in, Norm next) override;
+  void add_mlp(const Mlp& mlp, Norm next) override;
+  void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) override;
+
+ private:
+  narrow::Input normalised() const { return {update_.weighted, false, update_.squares, epsilon_}; }
+  narrow::Groups dense() const { return {.tokens = context_.tokens}; }
+
+  // Moves on to the stream as it will be after one more addition.
+  const narrow::StreamUpdate& advance(Norm next);
+
+  Context context_;
+  narrow::StreamUpdate update_;
+  float epsilon_;
+};
+
+}  // namespace headrace::cuda

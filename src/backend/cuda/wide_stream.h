@@ -1,0 +1,36 @@
+#pragma once
+
+#include "backend/cuda/residual_stream.h"
+#include "backend/cuda/wide/wide.h"
+
+namespace headrace::cuda {
+
+// The residual stream for steps of many tokens. Each norm runs with the quantisation of the product that reads it.
+class WideStream final : public ResidualStream {
+ public:
+  WideStream(const wide::Stream& stream, const wide::Context& context) : stream_(stream), context_(context) {}
+
+  void project(const Matrix& matrix, PerToken<bf16> out) override { wide::project(matrix, stream_, out, context_); }
+  void project(const Matrix& matrix, PerToken<float> out) override { wide::project(matrix, stream_, out, context_); }
+
+  void add_projection(const Matrix& matrix, PerToken<const bf16> in, Norm next) override {
+    wide::add_projection(matrix, in, stream_, context_);
+    stream_.norm = next;
+  }
+
+  void add_mlp(const Mlp& mlp, Norm next) override {
+    wide::add_mlp(mlp, stream_, context_);
+    stream_.norm = next;
+  }
+
+  void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) override {
+    wide::add_experts(experts, stream_, distinct_experts, context_);
+    stream_.norm = next;
+  }
+
+ private:
+  wide::Stream stream_;
+  wide::Context context_;
+};
+
+}  // namespace headrace::cuda
