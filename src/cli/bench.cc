@@ -122,7 +122,8 @@ class Bench {
     wait_until_idle();
 
     const std::optional<double> rate = window.tokens_per_second();
-    if (!rate || !at_opening || at_closing.preemptions > earlier_preemptions) {
+    if (!rate || !at_opening || at_closing.decode_steps == at_opening->decode_steps ||
+        at_closing.preemptions > earlier_preemptions) {
       throw SetupError(
           fmt::format("{} streams did not decode together for long enough to be timed; raise --output-len, "
                       "or give them more room with --max-model-len and --gpu-memory-utilization",

@@ -9,7 +9,6 @@
 #include <boost/asio/write.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -24,6 +23,8 @@ namespace {
 namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using Clock = std::chrono::steady_clock;
+
+constexpr size_t kReadBytes = size_t{64} << 10;
 
 [[noreturn]] void report_failure(const SortedJson& answer) {
   throw SetupError(fmt::format("a benchmark request failed: {}", answer.at("error").at("message").get<std::string>()));
@@ -56,12 +57,15 @@ class Client {
     co_await asio::async_write(socket, asio::buffer(request), asio::use_awaitable);
 
     boost::beast::flat_buffer buffer;
-    buffer.reserve(size_t{64} << 10);
     http::response_parser<http::string_body> parser;
     parser.body_limit(std::numeric_limits<uint64_t>::max());
     parser.eager(true);
     while (!parser.is_done()) {
-      co_await http::async_read_some(socket, buffer, parser, asio::use_awaitable);
+      // Not http::async_read_some, which an eager parser keeps reading to the end of the body.
+      buffer.commit(co_await socket.async_read_some(buffer.prepare(kReadBytes), asio::use_awaitable));
+      boost::system::error_code error;
+      buffer.consume(parser.put(buffer.data(), error));
+      if (error && error != http::error::need_more) throw boost::system::system_error(error);
       if (parser.get().result() == http::status::ok) take_events(stream, parser.get().body());
     }
     if (parser.get().result() != http::status::ok) report_failure(SortedJson::parse(parser.get().body()));

@@ -1,0 +1,1 @@
+headrace_test(bench_test SOURCES bench_window_test.cc LIBRARIES headrace_bench)
