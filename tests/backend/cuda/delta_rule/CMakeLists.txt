@@ -1,0 +1,1 @@
+headrace_test(cuda_delta_rule_test SOURCES delta_rule_test.cc LIBRARIES headrace_cuda_delta_rule)

@@ -1,0 +1,295 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "backend/cuda/delta_rule/device_layer.h"
+
+namespace headrace::cuda {
+namespace {
+
+using State = ReferenceDeltaRule::State;
+
+constexpr int kNoState = DeviceRow::kNoState;
+
+// Of relative errors. Rounding to BF16 costs up to 2e-3, and independent roundings add as squares.
+struct Tolerance {
+  double output, state;
+};
+
+// Decoding rounds only its output. In prefill about ten operands are rounded between the inputs and an output.
+constexpr Tolerance kDecodeTolerance{2.5e-3, 2e-5};
+constexpr Tolerance kPrefillTolerance{7e-3, 6e-3};
+
+enum class Phase { kDecode, kPrefill };
+
+struct RowPlan {
+  int tokens;
+  int read_slot;
+  int write_slot;
+};
+
+// One step on the device, and its comparison with the reference. Every slot that a row reads starts with a random
+// state. All other memory starts as NaN: the arena, the workspace, the output, and the tokens of no live row.
+class Scenario {
+ public:
+  struct Result {
+    std::vector<bf16> out;
+    std::vector<std::byte> pages;
+  };
+
+  Scenario(Phase phase, int heads, const std::vector<RowPlan>& plans) : layer{heads}, phase_(phase) {
+    tokens_ = phase == Phase::kPrefill ? 5 : 0;  // As if decoding rows came first.
+    for (const RowPlan& plan : plans) {
+      rows_.push_back({.first_token = tokens_,
+                       .token_count = plan.tokens,
+                       .read_state = plan.read_slot == kNoState ? kNoState : plan.read_slot * kSlotPages,
+                       .write_state = plan.write_slot * kSlotPages});
+      tokens_ += std::max(plan.tokens, 1);
+      slots_ = std::max({slots_, plan.read_slot + 1, plan.write_slot + 1});
+      if (plan.tokens > 0 && plan.read_slot != kNoState)
+        states_[rows_.back().read_state] = random_state(plan.read_slot);
+    }
+    projected_.assign(tokens_ * layer.projected_stride(), bf16(NAN));
+    for (size_t row = 0; row < rows_.size(); ++row) {
+      const auto values = random_vector<bf16>(inputs(row).size(), 100 + row, 1.5F);
+      std::ranges::copy(values, inputs(row).begin());
+    }
+  }
+
+  // [token][layer.projected_stride()]
+  std::span<bf16> inputs(size_t row) {
+    return std::span(projected_)
+        .subspan(rows_[row].first_token * layer.projected_stride(), rows_[row].token_count * layer.projected_stride());
+  }
+
+  Result run(int workspace_byte = 0xFF) const {
+    const std::vector<std::byte> pages = initial_pages();
+    const size_t first_byte = first_page * page_bytes();
+    DeviceArray<std::byte> arena(first_byte + pages.size());
+    arena.upload(pages, first_byte);
+    std::vector<Page> page_lists(slots_ * kSlotPages);
+    for (size_t i = 0; i < page_lists.size(); ++i) page_lists[i] = Page(first_page + page_at(i));
+
+    const int count = rows_.size();
+    DeviceArray<std::byte> workspace(delta_rule_workspace_bytes(layer.heads, {.rows = count, .tokens = tokens_}));
+    workspace.fill_bytes(workspace_byte);
+    const DeviceDeltaRule weights(layer);
+    const DeviceArray<Page> device_page_lists(page_lists);
+    const DeviceArray<DeviceRow> device_rows(rows_);
+    const DeviceArray<bf16> projected(projected_);
+    const DeviceArray<bf16> out(tokens_ * out_stride());
+    DeltaRuleArgs args = weights.args();
+    args.arena = {.base = arena.data(), .page_bytes = page_bytes()};
+    args.state_index = kStateIndex;
+    args.projected = {projected.data(), layer.projected_stride()};
+    args.out = {out.data(), out_stride()};
+    args.workspace = workspace.data();
+    check(cudaDeviceSynchronize());
+    const auto mix = phase_ == Phase::kDecode ? delta_rule_decode : delta_rule_prefill;
+    mix(args, {device_rows.data(), device_page_lists.data(), count, rows_.data()}, nullptr);
+    return {out.download(), arena.download(first_byte, pages.size())};
+  }
+
+  void expect_row_matches(const Result& result, size_t index, Tolerance tolerance) const {
+    SCOPED_TRACE(testing::Message() << "row " << index << " of " << rows_[index].token_count << " tokens");
+    const DeviceRow& row = rows_[index];
+    State state = row.read_state == kNoState ? layer.zero_state() : states_.at(row.read_state);
+    std::vector<double> expected;
+    std::vector<bf16> actual;
+    for (int token = row.first_token; token < row.first_token + row.token_count; ++token) {
+      layer.advance(state, &projected_[token * layer.projected_stride()], expected);
+      std::copy_n(&result.out[token * out_stride()], layer.channels, std::back_inserter(actual));
+    }
+    const std::byte* page = &result.pages[page_offset(row.write_state)];
+    std::vector<float> matrices(state.matrices.size());
+    std::memcpy(matrices.data(), page, matrix_bytes());
+    EXPECT_LT(relative_error(actual, expected), tolerance.output);
+    EXPECT_LT(relative_error(matrices, state.matrices), tolerance.state);
+    EXPECT_EQ(std::memcmp(page + matrix_bytes(), state.window.data(), window_bytes()), 0);
+  }
+
+  void expect_nothing_else_written(Result result) const {
+    const std::vector<std::byte> before = initial_pages();
+    const std::span out_bytes = std::as_writable_bytes(std::span(result.out));
+    for (const DeviceRow& row : rows_) {
+      if (row.token_count == 0) continue;
+      const size_t offset = page_offset(row.write_state);
+      std::copy_n(&before[offset], matrix_bytes() + window_bytes(), &result.pages[offset]);
+      for (int token = row.first_token; token < row.first_token + row.token_count; ++token) {
+        std::fill_n(&out_bytes[token * out_stride() * sizeof(bf16)], layer.channels * sizeof(bf16), kPoison);
+      }
+    }
+    EXPECT_TRUE(result.pages == before);
+    EXPECT_EQ(std::ranges::count(out_bytes, kPoison), std::ssize(out_bytes));
+  }
+
+  void expect_matches(Tolerance tolerance) const {
+    const Result result = run();
+    for (size_t row = 0; row < rows_.size(); ++row) {
+      if (rows_[row].token_count > 0) expect_row_matches(result, row, tolerance);
+    }
+    expect_nothing_else_written(result);
+  }
+
+  void expect_matches() const { expect_matches(tolerance()); }
+  Tolerance tolerance() const { return phase_ == Phase::kDecode ? kDecodeTolerance : kPrefillTolerance; }
+  int64_t page_bytes() const { return matrix_bytes() + window_bytes() + 256; }
+
+  ReferenceDeltaRule layer;
+  int first_page = 0;
+
+ private:
+  static constexpr int kSlotPages = 2;
+  static constexpr int kStateIndex = 1;
+  static constexpr std::byte kPoison{0xFF};
+
+  size_t matrix_bytes() const { return sizeof(float) * layer.channels * DeltaRule::kHeadSize; }
+  size_t window_bytes() const { return sizeof(bf16) * (DeltaRule::kFilterTaps - 1) * 3 * layer.channels; }
+  int out_stride() const { return layer.channels + 8; }
+  int page_at(int list_index) const { return slots_ * kSlotPages - 1 - list_index; }
+  size_t page_offset(int list) const { return page_at(list + kStateIndex) * page_bytes(); }
+
+  State random_state(int slot) const {
+    const auto matrices = random_vector<float>(matrix_bytes() / sizeof(float), 1000 + slot, 0.2F);
+    return {{matrices.begin(), matrices.end()}, random_vector<bf16>(window_bytes() / sizeof(bf16), 2000 + slot, 1.5F)};
+  }
+
+  std::vector<std::byte> initial_pages() const {
+    std::vector<std::byte> pages(slots_ * kSlotPages * page_bytes(), kPoison);
+    for (const auto& [list, state] : states_) {
+      const std::vector<float> matrices(state.matrices.begin(), state.matrices.end());
+      std::memcpy(&pages[page_offset(list)], matrices.data(), matrix_bytes());
+      std::memcpy(&pages[page_offset(list) + matrix_bytes()], state.window.data(), window_bytes());
+    }
+    return pages;
+  }
+
+  Phase phase_;
+  int tokens_ = 0;
+  int slots_ = 0;
+  std::vector<DeviceRow> rows_;
+  std::map<int, State> states_;  // By DeviceRow::read_state.
+  std::vector<bf16> projected_;
+};
+
+class DeltaRuleTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!has_gpu()) GTEST_SKIP() << "No GPU";
+  }
+};
+
+class DeltaRulePhaseTest : public DeltaRuleTest, public testing::WithParamInterface<Phase> {
+ protected:
+  // In place, without a state, and twice from one slot to another. Slot 5 is idle.
+  static Scenario mixed_rows(int heads, int prefill_tokens = 50) {
+    const int tokens = GetParam() == Phase::kDecode ? 1 : prefill_tokens;
+    return {GetParam(), heads, {{tokens, 3, 3}, {tokens, kNoState, 0}, {tokens, 1, 6}, {tokens, 1, 2}}};
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, DeltaRulePhaseTest, testing::Values(Phase::kDecode, Phase::kPrefill),
+                         [](const auto& info) { return info.param == Phase::kDecode ? "Decode" : "Prefill"; });
+
+TEST_P(DeltaRulePhaseTest, MatchesTheReference) {
+  for (const int heads : {1, 3, 32}) mixed_rows(heads, 35).expect_matches();
+}
+
+TEST_P(DeltaRulePhaseTest, DecaysFromNothingToAThousandPerToken) {
+  Scenario scenario = mixed_rows(2);
+  scenario.layer.decay_log_rate = {std::log(200.0F), std::log(0.05F)};
+  const auto fast = random_vector<float>(DeltaRule::kHeadSize, 7, 13, -7);
+  const auto beyond_exp = random_vector<float>(DeltaRule::kHeadSize, 8, 150);
+  std::ranges::copy(beyond_exp, std::ranges::copy(fast, scenario.layer.decay_bias.begin()).out);
+  scenario.expect_matches();
+}
+
+TEST_P(DeltaRulePhaseTest, DecayVariesWildlyBetweenTokens) {
+  Scenario scenario = mixed_rows(2);
+  scenario.layer.decay_up = random_vector<bf16>(scenario.layer.decay_up.size(), 9, 1.5F);
+  scenario.layer.decay_bias.assign(scenario.layer.channels, -14);
+  scenario.layer.decay_log_rate.assign(2, std::log(100.0F));
+  scenario.expect_matches();
+}
+
+TEST_P(DeltaRulePhaseTest, TinyKeysMeetTheEpsilonOfTheirNorm) {
+  Scenario scenario = mixed_rows(2);
+  for (int i = 0; i < 2 * scenario.layer.channels * DeltaRule::kFilterTaps; ++i) scenario.layer.filters[i] *= 2e-4F;
+  scenario.expect_matches();
+}
+
+TEST_P(DeltaRulePhaseTest, PagesLieBeyondFourGibibytes) {
+  Scenario scenario = mixed_rows(2);
+  scenario.first_page = (int64_t{1} << 32) / scenario.page_bytes() + 1;
+  scenario.expect_matches();
+}
+
+TEST_P(DeltaRulePhaseTest, NeitherTheWorkspaceNorANeighbourMatters) {
+  Scenario scenario = mixed_rows(2);
+  const Scenario::Result first = scenario.run(0);
+  for (const int byte : {0x7F, 0xFF}) {
+    const Scenario::Result again = scenario.run(byte);
+    EXPECT_TRUE(again.pages == first.pages);
+    EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(again.out)), std::as_bytes(std::span(first.out))));
+  }
+  for (const int row : {0, 2}) std::ranges::fill(scenario.inputs(row), bf16(NAN));
+  const Scenario::Result poisoned = scenario.run();
+  for (const int row : {1, 3}) scenario.expect_row_matches(poisoned, row, scenario.tolerance());
+}
+
+TEST_F(DeltaRuleTest, DecodeSkipsDeadRowsWhileABlockServesMany) {
+  std::vector<RowPlan> plans(37);
+  for (int row = 0; row < std::ssize(plans); ++row)
+    plans[row] = {row % 7 == 2 ? 0 : 1, row % 5 == 1 ? kNoState : row, row};
+  Scenario(Phase::kDecode, 32, plans).expect_matches();
+}
+
+TEST_F(DeltaRuleTest, DecodeOfOnlyDeadRowsWritesNothing) {
+  Scenario(Phase::kDecode, 2, {{0, 0, 0}, {0, 1, 1}}).expect_matches();
+}
+
+TEST_F(DeltaRuleTest, PrefillTakesRowsOfEveryLength) {
+  std::vector<RowPlan> plans;
+  for (int tokens = 1; tokens <= 34; ++tokens) {
+    plans.push_back({tokens, 2 * tokens, 2 * tokens});
+    plans.push_back({tokens, kNoState, 2 * tokens + 1});
+  }
+  Scenario(Phase::kPrefill, 2, plans).expect_matches();
+}
+
+// The state before the row is still a good part of the state after it.
+TEST_F(DeltaRuleTest, PrefillRemembersThroughALongRow) {
+  Scenario scenario(Phase::kPrefill, 1, {{9000, 0, 0}});
+  scenario.layer.decay_bias.assign(scenario.layer.channels, -16);
+  scenario.layer.decay_log_rate = {std::log(200.0F)};
+  const std::span inputs = scenario.inputs(0);
+  for (size_t i = scenario.layer.beta_column(); i < inputs.size(); i += scenario.layer.projected_stride())
+    inputs[i] = -4.0F;
+  scenario.expect_matches();
+}
+
+// Each token then undoes the one before it, so that a chunk's 16 corrections, each rounded, nearly cancel: sqrt(16)
+// times the usual error.
+TEST_F(DeltaRuleTest, PrefillSolvesForRepeatedKeysWithBetaNearOne) {
+  for (const float noise : {0.0F, 0.05F, 0.3F}) {
+    Scenario scenario(Phase::kPrefill, 1, {{500, kNoState, 0}});
+    scenario.layer.decay_bias.assign(scenario.layer.channels, -14);
+    const auto key = random_vector<float>(scenario.layer.channels, 10, 1.5F);
+    const std::span inputs = scenario.inputs(0);
+    for (size_t token = 0; token < inputs.size(); token += scenario.layer.projected_stride()) {
+      bf16* keys = &inputs[token + scenario.layer.channels];
+      for (size_t i = 0; i < key.size(); ++i) keys[i] = key[i] + noise * static_cast<float>(keys[i]);
+      inputs[token + scenario.layer.beta_column()] = 8.0F;
+    }
+    scenario.expect_matches({4 * kPrefillTolerance.output, 4 * kPrefillTolerance.state});
+  }
+}
+
+TEST(DeltaRuleWorkspaceTest, IsSmallBesideTheWeights) {
+  EXPECT_LT(delta_rule_workspace_bytes(32, {.rows = 256, .tokens = 8192}), size_t{512} << 20);
+}
+
+}  // namespace
+}  // namespace headrace::cuda
