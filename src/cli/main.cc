@@ -173,6 +173,7 @@ int run(int count, char** values) {
   app.require_subcommand(0, 1);
   ServerOptions options;
   CLI::App* serve = app.add_subcommand("serve", "Serve a model over the OpenAI API");
+  serve->option_defaults()->take_last();  // So that a script's own flags can be overridden at the end.
   add_serve_flags(*serve, options);
   BenchOptions bench_options;
   CLI::App* bench = app.add_subcommand("bench", "Measure a model's speed, beside the hardware's limit");

@@ -4,6 +4,7 @@
 #include <fmt/ostream.h>
 #include <sys/resource.h>
 
+#include <array>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
@@ -15,6 +16,7 @@
 #include <limits>
 #include <optional>
 #include <thread>
+#include <tuple>
 #include <unordered_set>
 #include <vector>
 
@@ -284,10 +286,12 @@ class HttpServer::Listener {
  public:
   Listener(const std::string& host, uint16_t port, const HttpLimits& limits) : site_{.limits = limits} {
     raise_open_file_limit();
-    const Tcp::endpoint wanted = *Tcp::resolver(context_).resolve(host, std::to_string(port)).begin();
-    acceptor_.open(wanted.protocol());
+    // A name means its IPv4 address, so that a server on `localhost` answers at 127.0.0.1.
+    const Tcp protocol = host.find(':') == std::string::npos ? Tcp::v4() : Tcp::v6();
+    acceptor_.open(protocol);
     acceptor_.set_option(Tcp::acceptor::reuse_address(true));
-    acceptor_.bind(wanted);
+    acceptor_.bind(
+        *Tcp::resolver(context_).resolve(protocol, host, std::to_string(port), Tcp::resolver::numeric_service).begin());
     acceptor_.listen(std::numeric_limits<int>::max());  // The kernel lowers it to its own ceiling.
     endpoint_ = acceptor_.local_endpoint();
   }

@@ -1,0 +1,67 @@
+// The reader and the writer, against nlohmann's own parser and printer.
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <string>
+
+#include "server/field.h"
+#include "server/json_writer.h"
+
+namespace headrace {
+namespace {
+
+std::string written(const auto& value) {
+  std::string out;
+  JsonWriter(out).value(value);
+  return out;
+}
+
+// Few distinct keys, so that many repeat.
+std::string random_object(std::mt19937& random, int depth) {
+  std::string text = "{";
+  for (uint32_t members = random() % 7; members > 0; --members) {
+    const auto inner = [&] { return depth > 0 ? random_object(random, depth - 1) : std::to_string(random()); };
+    const std::string values[] = {"null", "-1.0", R"("\u00e9")", "[]", inner(), "[true," + inner() + ",-3]"};
+    text += "\"" + std::to_string(random() % 5) + "\":" + values[random() % 6] + (members > 1 ? "," : "");
+  }
+  return text + "}";
+}
+
+TEST(ParseJsonObject, BuildsTheLibrarysTreeInTheSameOrder) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 300; ++round) {
+    const std::string text = random_object(random, 2);
+    ASSERT_EQ(parse_json_object(text, "body")->dump(), Json::parse(text).dump()) << text;
+  }
+}
+
+TEST(JsonWriter, AnyBytesMakeAValidString) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 20000; ++round) {
+    std::string bytes(random() % 6, '\0');
+    for (char& byte : bytes) byte = static_cast<char>(random());
+    const std::string expected = Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace);
+    ASSERT_EQ(Json::parse(written(bytes)), Json::parse(expected)) << expected;
+  }
+}
+
+TEST(JsonWriter, FloatsReadBackExactlyAndAsFloats) {
+  std::mt19937 random(3);
+  for (int round = 0; round < 20000; ++round) {
+    const auto number = std::bit_cast<float>(static_cast<uint32_t>(random()));
+    if (!std::isfinite(number)) continue;
+    const Json read = Json::parse(written(number));
+    ASSERT_TRUE(read.is_number_float()) << read;
+    ASSERT_EQ(read.get<float>(), number);
+  }
+  EXPECT_EQ(written(std::numeric_limits<float>::infinity()), "null");
+  EXPECT_EQ(written(std::numeric_limits<float>::quiet_NaN()), "null");
+}
+
+}  // namespace
+}  // namespace headrace
