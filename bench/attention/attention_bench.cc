@@ -15,7 +15,7 @@ constexpr int64_t kRotatedBytes = 600'000'000;
 constexpr int64_t kWeightValuesPerHead = 256 * 512;
 
 DeviceArray<bf16> random_array(size_t count, float spread) {
-  const DeviceArray<bf16> pattern(random_vector<bf16>(std::min<size_t>(count, (1 << 22) + 8), count, spread));
+  const DeviceArray<bf16> pattern(random_vector<bf16>(std::min<size_t>(count, (1 << 18) + 8), count, spread));
   DeviceArray<bf16> array(count);
   for (size_t first = 0; first < count; first += pattern.size()) {
     check(cudaMemcpy(array.data() + first, pattern.data(), std::min(pattern.size(), count - first) * sizeof(bf16),

@@ -4,9 +4,9 @@
 // `Cache` describes the pages:
 //
 //   kKeySize, kValueSize
-//   kWarpgroups, kStages                   the warpgroups all compute the scores, and divide the values' columns
+//   kWarpgroups, kStages                   one or two warpgroups divide the values' columns
 //   Stage                                  a tile's keys() and values()
-//   prefetch(), load(stage, barrier, run)
+//   prefetch_map(), load(stage, barrier, run)
 #pragma once
 
 #include "backend/cuda/attention/split.cuh"
@@ -15,7 +15,12 @@ namespace headrace::cuda::attention {
 
 template <typename Cache>
 struct Decode {
-  static constexpr int kThreads = (Cache::kWarpgroups + 1) * kWarpgroupSize;
+  static constexpr int kConsumers = Cache::kWarpgroups * kWarpgroupSize;
+  static constexpr int kThreads = kConsumers + kWarpgroupSize;
+  static constexpr int kValues = Cache::kValueSize / Cache::kWarpgroups;  // Of a warpgroup.
+  static constexpr int kSoftmaxBarrier = 1;
+
+  using Attention = Flash<kDecodeKeys, kValues>;
 
   // A block's part of one strand.
   struct Job {
@@ -28,6 +33,7 @@ struct Decode {
   struct Shared {
     JobQueue<Job, kWarpgroupRows, Cache::kKeySize> jobs;
     Ring<typename Cache::Stage, Cache::kStages> stages;
+    SharedSoftmax<kDecodeKeys> softmax;
   };
 
   Cache cache;
@@ -69,7 +75,7 @@ struct Decode {
     const int share = split.share_of(total);
     const int first = static_cast<int>(blockIdx.x) * share;
     const int tiles = min(total - first, share);
-    const auto row_tiles = [&](int row) { return split.row_strands() * Split::strand_tiles(rows.rows[row]); };
+    const auto row_tiles = [&](int row) { return split.row_tiles(rows, row); };
     unsigned n = 0;
     for (int loaded = 0; loaded < tiles; ++n) {
       const Place place = locate(rows.count, first + loaded, row_tiles);
@@ -84,37 +90,56 @@ struct Decode {
     if (blockIdx.x == 0) wait_for_earlier_kernels();
   }
 
+  // The first warpgroup computes the weights for both.
+  __device__ static void pass_weights(Attention& flash, Shared& shared, int warpgroup) {
+    named_barrier_sync(kSoftmaxBarrier, kConsumers);
+    if (warpgroup == 0) flash.share(shared.softmax);
+    named_barrier_sync(kSoftmaxBarrier, kConsumers);
+    if (warpgroup != 0) flash.adopt(shared.softmax);
+  }
+
+  __device__ void store(const Attention& flash, const Job& job, int warpgroup) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = flash.query(half) - (kWarpgroupRows - job.heads);
+      if (__all_sync(kAllLanes, head < 0)) continue;
+      const int64_t index = int64_t{job.slot} * split.slot_heads() + head;
+      bf16* to = split.values + index * Cache::kValueSize + warpgroup * kValues;
+      flash.for_each_piece(half, [&](int column, uint4 piece) {
+        if (head >= 0) store_piece(to + column, piece);
+      });
+      const float log_sum = flash.log_sum(half);
+      if (head >= 0 && warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[index] = log_sum;
+    }
+  }
+
   __device__ void consume(Shared& shared, int warpgroup) const {
-    constexpr int kValues = Cache::kValueSize / Cache::kWarpgroups;
     unsigned consumed = 0;
     for (unsigned n = 0;; ++n) {
       const Job job = shared.jobs.take(n);
       if (job.tiles == 0) return;
 
-      Flash<kDecodeKeys, kValues> flash;
-      for (int left = job.tiles; left > 0; --left, ++consumed) {
+      Attention flash;
+      for (int tile = 0; tile < job.tiles; ++tile, ++consumed) {
+        const bool is_last = tile == job.tiles - 1;
         const auto& stage = shared.stages.wait(consumed);
-        flash.start_scores(shared.jobs.queries[n], 0, stage.keys());
-        flash.finish_scores();
-        if (left == 1) {
-          shared.jobs.queries.release(n);
-          flash.mask(job.blank_keys, [](int) { return kDecodeKeys; });
+        if (warpgroup == 0) {
+          flash.start_scores(shared.jobs[n], 0, stage.keys());
+          flash.finish_scores();
         }
-        flash.exponentiate(scale);
-        flash.prepare_values();
+        if (is_last) shared.jobs.release(n);
+        if (warpgroup == 0) {
+          if (is_last && job.blank_keys > 0) flash.mask(job.blank_keys, [](int) { return kDecodeKeys; });
+          flash.exponentiate(scale);
+          flash.round_weights();
+        }
+        if constexpr (Cache::kWarpgroups > 1) pass_weights(flash, shared, warpgroup);
+        if (tile > 0) flash.decay_values();
         flash.start_values(stage.values(), warpgroup * kValues);
         flash.finish_values();
         shared.stages.release(consumed);
       }
-
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int head = flash.query(half) - (kWarpgroupRows - job.heads);
-        const int64_t index = int64_t{job.slot} * split.slot_heads() + head;
-        const float log_sum =
-            flash.store(half, split.values + index * Cache::kValueSize + warpgroup * kValues, head >= 0);
-        if (head >= 0 && warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[index] = log_sum;
-      }
+      store(flash, job, warpgroup);
     }
   }
 };
@@ -122,13 +147,13 @@ struct Decode {
 template <typename Cache>
 __global__ void __launch_bounds__(Decode<Cache>::kThreads, 1)
     decode_kernel(const __grid_constant__ Decode<Cache> decode) {
-  constexpr int kConsumerWarps = Cache::kWarpgroups * kWarpgroupWarps;
+  constexpr int kConsumerWarps = Decode<Cache>::kConsumers / kWarpSize;
   auto& shared = shared_memory<typename Decode<Cache>::Shared>();
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    decode.cache.prefetch();
-    decode.queries.prefetch();
-    shared.jobs.queries.init(kConsumerWarps);
+    decode.cache.prefetch_map();
+    decode.queries.prefetch_map();
+    shared.jobs.init(kConsumerWarps);
     shared.stages.init(kConsumerWarps);
     Mbarrier::publish();
   }
@@ -137,7 +162,7 @@ __global__ void __launch_bounds__(Decode<Cache>::kThreads, 1)
   const int warp = uniform_warp_index();
   if (warp < kConsumerWarps) {
     if constexpr (Cache::kWarpgroups > 1) grow_registers<kConsumerRegisters>();
-    decode.consume(shared, warp / kWarpgroupWarps);
+    decode.consume(shared, Cache::kWarpgroups > 1 ? warp / kWarpgroupWarps : 0);
   } else {
     if constexpr (Cache::kWarpgroups > 1) shrink_registers<kLoaderRegisters>();
     if (warp == kConsumerWarps) decode.load(shared);

@@ -36,8 +36,15 @@ __device__ inline uint4 transpose_in_quad(uint4 words) {
   return words;
 }
 
-// For each tile: start_scores(); after the product, mask() if need be, exponentiate() and prepare_values(); then
-// start_values(). The two products may run while the softmax of another tile is computed.
+// What one warpgroup's softmax tells another that has other columns of the same values.
+template <int kKeys>
+struct SharedSoftmax {
+  uint4 weights[kKeys / 16][kWarpgroupSize];
+  float4 decays_and_sums[kWarpgroupSize / 4];
+};
+
+// For each tile: start_scores() and finish_scores(); mask() if need be; exponentiate(), round_weights() and
+// decay_values(); start_values() and finish_values(). One tile's values may run during the next one's exponentiate().
 //
 // A thread works on two queries, which `half` tells apart, and four neighbouring lanes share them.
 template <int kKeys, int kValues>
@@ -46,9 +53,7 @@ class Flash {
   // What suspend() writes for each thread.
   static constexpr int kSavedVectors = kValues / 8 + 1;
 
-  __device__ static int query(int half) {
-    return static_cast<int>(threadIdx.x) % kWarpgroupSize / kWarpSize * 16 + lane_index() / 4 + 8 * half;
-  }
+  __device__ static int query(int half) { return thread() / kWarpSize * 16 + lane_index() / 4 + 8 * half; }
 
   template <int kQueries, int kKeySize>
   __device__ void start_scores(const Tile<kQueries, kKeySize>& queries, int first_query,
@@ -104,18 +109,39 @@ class Flash {
     pin(scores_);
   }
 
-  // The previous tile's values must be finished.
-  __device__ void prepare_values() {
+  __device__ void round_weights() {
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = pack_bf16(scores_[2 * i], scores_[2 * i + 1]);
+  }
+
+  __device__ void share(SharedSoftmax<kKeys>& to) const {
+    const float4 rows{decay_[0], decay_[1], warp_sum<4>(sum_[0]), warp_sum<4>(sum_[1])};
+    if (lane_index() % 4 == 0) to.decays_and_sums[thread() / 4] = rows;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      to.weights[step][thread()] = {weights_[step][0], weights_[step][1], weights_[step][2], weights_[step][3]};
+    }
+  }
+
+  // Takes the place of all steps up to round_weights(). log_sum() then means nothing.
+  __device__ void adopt(const SharedSoftmax<kKeys>& from) {
+    spread(from.decays_and_sums[thread() / 4], decay_[0], decay_[1], sum_[0], sum_[1]);
+    if (lane_index() % 4 != 0) sum_[0] = sum_[1] = 0;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      spread(from.weights[step][thread()], weights_[step][0], weights_[step][1], weights_[step][2], weights_[step][3]);
+    }
+  }
+
+  __device__ void decay_values() {
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) out_[i] *= decay_[half_of(i)];
-    pin(out_);
   }
 
   template <int kColumns>
   __device__ void start_values(const Tile<kKeys, kColumns>& values, int first_column = 0) {
     const auto b = SharedOperand::at(values.panels[first_column / kPanelColumns], kPanelBytes);
+    pin(out_);
     wgmma_begin();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -129,20 +155,22 @@ class Flash {
     pin(out_);
   }
 
-  // Writes the kValues results of query(half), if `wanted`, and returns the logarithm of its sum. Whole warps call it.
-  __device__ float store(int half, bf16* to, bool wanted) const {
-    const float sum = warp_sum<4>(sum_[half]);
-    const float inverse = __fdividef(1, sum);
+  __device__ float log_sum(int half) const { return max_[half] + __log2f(warp_sum<4>(sum_[half])); }
+
+  // Calls use(column, piece) with this thread's share of the results of query(half). A piece belongs at its column once
+  // it has gone through transpose_in_quad().
+  template <typename Use>
+  __device__ void for_each_piece(int half, const Use& use) const {
+    const float inverse = __fdividef(1, warp_sum<4>(sum_[half]));
     const auto word = [&](int column) {
       const int i = column / 2 + 2 * half;
       return pack_bf16(out_[i] * inverse, out_[i + 1] * inverse);
     };
 #pragma unroll
     for (int column = 0; column < kValues; column += 32) {
-      const uint4 piece = transpose_in_quad({word(column), word(column + 8), word(column + 16), word(column + 24)});
-      if (wanted) store_piece(to + column + lane_index() % 4 * kPieceValues, piece);
+      use(column + lane_index() % 4 * kPieceValues,
+          uint4{word(column), word(column + 8), word(column + 16), word(column + 24)});
     }
-    return max_[half] + __log2f(sum);
   }
 
   // Saves this thread's state between tiles in every `stride`-th vector, from where a later kernel can resume it.
@@ -154,9 +182,6 @@ class Flash {
   }
 
   __device__ void resume(const float4* from, int stride) {
-    const auto spread = [](float4 saved, float& x, float& y, float& z, float& w) {
-      x = saved.x, y = saved.y, z = saved.z, w = saved.w;
-    };
     spread(from[0], max_[0], max_[1], sum_[0], sum_[1]);
 #pragma unroll
     for (int i = 0; i < kValues / 2; i += 4) {
@@ -167,6 +192,16 @@ class Flash {
  private:
   static constexpr int kSteps = kKeys / 16;
   static constexpr int kPanelBytes = Tile<kKeys, kPanelColumns>::kPanelBytes;
+
+  __device__ static int thread() { return static_cast<int>(threadIdx.x % kWarpgroupSize); }
+
+  template <typename Vector, typename T>
+  __device__ static void spread(Vector vector, T& x, T& y, T& z, T& w) {
+    x = vector.x;
+    y = vector.y;
+    z = vector.z;
+    w = vector.w;
+  }
 
   __device__ static constexpr int half_of(int accumulator) { return accumulator / 2 % 2; }
 

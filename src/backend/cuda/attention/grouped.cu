@@ -11,6 +11,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
+// With small heads, one warpgroup on each multiprocessor could not keep up with memory.
+int decode_blocks(const GroupedAttentionShape& shape) {
+  return multiprocessor_count() * (shape.head_size == 64 ? 2 : 1);
+}
+
 struct Workspace {
   PerToken<bf16> queries;  // [tokens][heads][head_size], rotated
   int* drawn_jobs;
@@ -20,7 +25,7 @@ struct Workspace {
       : queries{carver.take<bf16>(int64_t{std::max(limits.tokens, limits.rows)} * shape.heads * shape.head_size),
                 shape.heads * shape.head_size},
         drawn_jobs(carver.take<int>(1)),
-        split(Split::carve(carver, shape.heads, shape.kv_heads, shape.head_size, limits.rows)) {}
+        split(Split::carve(carver, shape.heads, shape.kv_heads, shape.head_size, limits.rows, decode_blocks(shape))) {}
 };
 
 // The cosine and the sine. Whole turns are removed in double precision, as fp32 would lose the angle's last digits.
@@ -92,7 +97,7 @@ struct CachedHeads {
   static constexpr int kValueSize = kSize;
   static constexpr int kKeys = kDecodeKeys;
   static constexpr int kWarpgroups = 1;
-  static constexpr int kStages = 512 / kSize;
+  static constexpr int kStages = 4;
   static constexpr bool kPacked = false;
 
   struct Stage {
@@ -115,7 +120,7 @@ struct CachedHeads {
         group(args.shape.heads / kv_heads),
         policy(policy) {}
 
-  __device__ void prefetch() const { map.prefetch(); }
+  __device__ void prefetch_map() const { map.prefetch_map(); }
 
   __device__ void load_keys(Tile<kKeys, kSize>& tile, Mbarrier& barrier, const KeyRun& run) const {
     map.load(&tile, barrier, run.in_page(page_tokens, run.head / group * kSize), policy);
@@ -131,18 +136,18 @@ struct CachedHeads {
   }
 };
 
-// A thread for each piece of the output.
+// A thread for each piece of the output, and a block for one row or a part of it.
 template <int kSize>
 __global__ void __launch_bounds__(kThreads) merge_kernel(const Rows rows, const Split split, const PerToken<bf16> out) {
-  constexpr int kLanes = kSize / kPieceValues;
   let_next_kernel_start();
-  const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x) / kLanes;
-  const int row = index / split.heads;
-  const int head = index % split.heads;
-  const int column = lane_index() % kLanes * kPieceValues;
-  const Parts parts = split.parts_of<kLanes>(rows, row, head);
+  const int row = static_cast<int>(blockIdx.x);
+  const int at = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kPieceValues;
+  const int share = split.share_of(split.tiles_before(rows, rows.count));
+  const int first_tile = split.tiles_before(rows, row);
+  const Parts parts = at / kSize < split.heads ? split.parts_of(rows, row, at / kSize, first_tile, share) : Parts{};
   wait_for_earlier_kernels();
-  if (parts.count > 0) store_piece(out[row] + head * kSize + column, split.merge(parts, column).values.rounded());
+  const Merged merged = split.merge(parts, at % kSize);
+  if (parts.count > 0) store_piece(out[row] + at, merged.piece);
 }
 
 template <int kSize>
@@ -150,8 +155,9 @@ void decode(const GroupedAttentionArgs& args, const Rows& rows, const Workspace&
   launch(rotate_and_append_kernel<kSize>, {rows.count, kThreads}, stream, args, rows, workspace);
   launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, workspace.split,
                 args.scale, stream);
-  const int pieces = rows.count * args.shape.heads * kSize / kPieceValues;
-  launch(merge_kernel<kSize>, {ceil_div(pieces, kThreads), kThreads}, stream, rows, workspace.split, args.out);
+  const int pieces = args.shape.heads * kSize / kPieceValues;
+  launch(merge_kernel<kSize>, {dim3(rows.count, ceil_div(pieces, kThreads)), kThreads}, stream, rows, workspace.split,
+         args.out);
 }
 
 template <int kSize>

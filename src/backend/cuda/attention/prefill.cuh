@@ -122,10 +122,11 @@ struct Prefill {
     const auto load_keys = [&](int step) {
       shared.keys.fill(loaded + step, [&](auto& to, Mbarrier& barrier) { source.load_keys(to, barrier, run(step)); });
     };
+    const TilePlace place{job.first_token + job.blank_queries, kPrefillQueries - job.blank_queries,
+                          job.head * Source::kKeySize};
+    if (n > 0) queries.prefetch(place);  // Their tile is still in use.
     load_keys(0);
-    shared.jobs.post(
-        n, job, queries,
-        {job.first_token + job.blank_queries, kPrefillQueries - job.blank_queries, job.head * Source::kKeySize});
+    shared.jobs.post(n, job, queries, place);
 #pragma unroll 1
     for (int step = 0; step < job.tiles; ++step) {
       if (step + 1 < job.tiles) load_keys(step + 1);
@@ -165,27 +166,29 @@ struct Prefill {
   __device__ void attend(Attention& flash, Shared& shared, unsigned n, unsigned& consumed, const Job& job,
                          int warpgroup) const {
     const int first_query = warpgroup * kWarpgroupRows;
-    flash.start_scores(shared.jobs.queries[n], first_query, shared.keys.wait(consumed));
+    flash.start_scores(shared.jobs[n], first_query, shared.keys.wait(consumed));
     flash.finish_scores();
     shared.keys.release(consumed);
-    if (job.tiles == 1) shared.jobs.queries.release(n);
+    if (job.tiles == 1) shared.jobs.release(n);
     weigh(flash, job, first_query, job.tiles - 1);
-    flash.prepare_values();
+    flash.round_weights();
+    flash.decay_values();
 
     for (int tile = job.tiles - 2; tile >= 0; --tile, ++consumed) {
       const auto& keys = shared.keys.wait(consumed + 1);
       named_barrier_sync(kFirstTurnBarrier + warpgroup, kPrefillConsumers);
-      flash.start_scores(shared.jobs.queries[n], first_query, keys);
+      flash.start_scores(shared.jobs[n], first_query, keys);
       flash.start_values(shared.values.wait(consumed));
       named_barrier_arrive(kFirstTurnBarrier + 1 - warpgroup, kPrefillConsumers);
       flash.template finish_scores<1>();
       shared.keys.release(consumed + 1);
-      if (tile == 0) shared.jobs.queries.release(n);
+      if (tile == 0) shared.jobs.release(n);
       weigh(flash, job, first_query, tile);
       shared.values.wait(consumed);  // Passes at once, but its branch keeps ptxas from moving the softmax further down.
       flash.finish_values();
       shared.values.release(consumed);
-      flash.prepare_values();
+      flash.round_weights();
+      flash.decay_values();
     }
 
     flash.start_values(shared.values.wait(consumed));
@@ -214,8 +217,11 @@ struct Prefill {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int query = warpgroup * kWarpgroupRows + flash.query(half);
-        flash.store(half, args.out[job.first_token + query] + job.head * Source::kValueSize,
-                    query >= job.blank_queries);
+        bf16* to = args.out[job.first_token + query] + job.head * Source::kValueSize;
+        flash.for_each_piece(half, [&](int column, uint4 piece) {
+          piece = transpose_in_quad(piece);
+          if (query >= job.blank_queries) store_piece(to + column, piece);
+        });
       }
     }
     if (warpgroup == 0) named_barrier_sync(kFirstTurnBarrier, kPrefillConsumers);  // The last turn that was offered.
@@ -229,7 +235,7 @@ __global__ void __launch_bounds__(kPrefillConsumers + kWarpgroupSize, 1)
   auto& shared = shared_memory<typename Prefill<Source>::Shared>();
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    shared.jobs.queries.init(kConsumerWarps);
+    shared.jobs.init(kConsumerWarps);
     shared.keys.init(kConsumerWarps);
     shared.values.init(kConsumerWarps);
     Mbarrier::publish();

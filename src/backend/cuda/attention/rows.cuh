@@ -13,14 +13,31 @@ HEADRACE_PORTABLE int key_count(const DeviceRow& row) {
   return row.token_count > 0 ? row.position + row.token_count : 0;
 }
 
-// The sum of size_of(row) over the rows before `end`, computed by each aligned group of kLanes lanes.
-template <int kLanes = kWarpSize, typename SizeOf>
+// The sum of size_of(row) over the rows before `end`. A whole warp calls it with the same arguments.
+template <typename SizeOf>
 __device__ inline int sum_over_rows(int end, const SizeOf& size_of) {
+  constexpr int kInFlight = 4;
   int sum = 0;
-  for (int row = lane_index() % kLanes; row < end; row += kLanes) sum += size_of(row);
+#pragma unroll 1
+  for (int first = lane_index(); first < end; first += kInFlight * kWarpSize) {
 #pragma unroll
-  for (int offset = kLanes / 2; offset > 0; offset /= 2) sum += __shfl_xor_sync(kAllLanes, sum, offset);
-  return sum;
+    for (int i = 0; i < kInFlight; ++i) {
+      const int row = first + i * kWarpSize;
+      const int size = size_of(min(row, end - 1));
+      sum += row < end ? size : 0;
+    }
+  }
+  return __reduce_add_sync(kAllLanes, sum);
+}
+
+__device__ inline int sum_of_earlier_lanes(int value) {
+  int sum = value;
+#pragma unroll
+  for (int offset = 1; offset < kWarpSize; offset *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, sum, offset);
+    if (lane_index() >= offset) sum += earlier;
+  }
+  return sum - value;
 }
 
 struct Place {
@@ -37,14 +54,9 @@ __device__ inline Place locate(int rows, int index, const SizeOf& size_of) {
     const int size = first + lane < rows ? size_of(first + lane) : 0;
     const int total = __reduce_add_sync(kAllLanes, size);
     if (index < total) {
-      int end = size;
-#pragma unroll
-      for (int offset = 1; offset < kWarpSize; offset *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, end, offset);
-        if (lane >= offset) end += earlier;
-      }
-      const int found = __popc(__ballot_sync(kAllLanes, end <= index));
-      return {first + found, index - __shfl_sync(kAllLanes, end - size, found)};
+      const int start = sum_of_earlier_lanes(size);
+      const int found = __popc(__ballot_sync(kAllLanes, start + size <= index));
+      return {first + found, index - __shfl_sync(kAllLanes, start, found)};
     }
     index -= total;
   }

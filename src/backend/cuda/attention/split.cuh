@@ -14,14 +14,14 @@ inline constexpr int kDecodeKeys = 64;  // In a tile.
 
 // The partial results of one query head of one row.
 struct Parts {
-  int64_t first = 0;  // An index into Split::log_sums.
-  int count = 0;
+  int first;  // An index into Split::log_sums.
+  int count;
 };
 
-// Eight values of an attention over some of the keys.
+// A piece of an attention over some of the keys.
 struct Merged {
-  Floats values;
-  float log_sum = 0;  // Minus infinity over no keys.
+  uint4 piece;
+  float log_sum;  // Minus infinity over no keys.
 };
 
 struct Split {
@@ -29,11 +29,11 @@ struct Split {
   int group = 0;  // Query heads that share their keys.
   int value_size = 0;
   int blocks = 0;
-  bf16* values = nullptr;     // [slot][slot_heads()][value_size], normalised
+  bf16* values = nullptr;     // [slot][slot_heads()][value_size], in the order of Flash::for_each_piece
   float* log_sums = nullptr;  // [slot][slot_heads()]
 
-  static Split carve(Carver& carver, int heads, int kv_heads, int value_size, int rows) {
-    Split split{.heads = heads, .group = heads / kv_heads, .value_size = value_size, .blocks = multiprocessor_count()};
+  static Split carve(Carver& carver, int heads, int kv_heads, int value_size, int rows, int blocks) {
+    Split split{.heads = heads, .group = heads / kv_heads, .value_size = value_size, .blocks = blocks};
     const int64_t results = (int64_t{rows} * split.row_strands() + split.blocks) * split.slot_heads();
     split.values = carver.take<bf16>(results * value_size);
     split.log_sums = carver.take<float>(results);
@@ -46,27 +46,27 @@ struct Split {
 
   __device__ static int strand_tiles(const DeviceRow& row) { return ceil_div(key_count(row), kDecodeKeys); }
 
-  // The tiles of all rows before `end`, computed by each kLanes lanes.
-  template <int kLanes = kWarpSize>
+  __device__ int row_tiles(const Rows& rows, int row) const { return row_strands() * strand_tiles(rows.rows[row]); }
+
+  // The tiles of all rows before `end`. A whole warp calls it with the same arguments.
   __device__ int tiles_before(const Rows& rows, int end) const {
-    return row_strands() * sum_over_rows<kLanes>(end, [&](int row) { return strand_tiles(rows.rows[row]); });
+    return sum_over_rows(end, [&](int row) { return row_tiles(rows, row); });
   }
 
-  __device__ int share_of(int tiles) const { return max(ceil_div(tiles, blocks), 1); }
+  __device__ int share_of(int all_tiles) const { return max(ceil_div(all_tiles, blocks), 1); }
 
-  // Whole warps call it, each kLanes lanes with the same row. A row that is dead or past the last has no parts.
-  template <int kLanes>
-  __device__ Parts parts_of(const Rows& rows, int row, int head) const {
-    const int tiles = row < rows.count ? strand_tiles(rows.rows[row]) : 0;
-    const int share = share_of(tiles_before<kLanes>(rows, rows.count));
+  // For a row that starts at `first_tile` of the line. A dead row has no parts.
+  __device__ Parts parts_of(const Rows& rows, int row, int head, int first_tile, int share) const {
+    const int tiles = strand_tiles(rows.rows[row]);
     const int strand = head / group * group_strands() + head % group / kWarpgroupRows;
-    const int start = tiles_before<kLanes>(rows, min(row, rows.count)) + strand * tiles;
-    const int64_t slot = row * row_strands() + strand + start / share;
+    const int start = first_tile + strand * tiles;
+    const int slot = row * row_strands() + strand + start / share;
     const int count = tiles == 0 ? 0 : (start + tiles - 1) / share - start / share + 1;
     return {slot * slot_heads() + head % group % kWarpgroupRows, count};
   }
 
-  // Merges the piece at `column` of parts `way`, `way + ways` and so on, in a fixed order.
+  // Merges the piece at `column` of parts `way`, `way + ways` and so on, in a fixed order. Whole warps call
+  // it, and each four lanes take four neighbouring pieces of the same parts.
   __device__ Merged merge(const Parts& parts, int column, int way = 0, int ways = 1) const {
     constexpr int kInFlight = 5;
     Floats merged;
@@ -97,7 +97,7 @@ struct Split {
       }
     }
     if (sum != 0) merged.scale(__fdividef(1, sum));
-    return {merged, largest + __log2f(sum)};
+    return {transpose_in_quad(merged.rounded()), largest + __log2f(sum)};
   }
 };
 

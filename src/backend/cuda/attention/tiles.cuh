@@ -41,16 +41,25 @@ class TileMap {
       : TileMap({cache.arena.at<const bf16>(Page{}, cache.offset), cached_values}, cache.arena.page_tokens,
                 cached_values, cache.arena.pages, cache.arena.page_bytes) {}
 
-  __device__ void prefetch() const { prefetch_tensor_map(map_); }
+  __device__ void prefetch_map() const { prefetch_tensor_map(map_); }
+
+  __device__ void prefetch(const TilePlace& from) const { tma_prefetch(map_, coordinates(from).values); }
 
   __device__ void load(void* to, Mbarrier& barrier, const TilePlace& from,
                        CachePolicy policy = CachePolicy::kNormal) const {
-    const int at[] = {0, from.count - kRows, from.column / kPanelColumns, from.row, index_of(from.page)};
-    tma_load(to, map_, barrier, at, policy);
+    tma_load(to, map_, barrier, coordinates(from).values, policy);
   }
 
  private:
   static constexpr int64_t kValueBytes = sizeof(bf16);
+
+  struct Coordinates {
+    int values[5];
+  };
+
+  __device__ static Coordinates coordinates(const TilePlace& place) {
+    return {{0, place.count - kRows, place.column / kPanelColumns, place.row, index_of(place.page)}};
+  }
 
   TileMap(PerToken<const bf16> matrix, int rows, int columns, int pages, int64_t page_bytes)
       : map_(make_tensor_map(matrix.data,
@@ -118,28 +127,29 @@ class Ring {
 
 // Hands the consumers one job after another, each with its tile of queries. A job without `tiles` ends the work.
 template <typename Job, int kRows, int kColumns>
-struct JobQueue {
-  Ring<Tile<kRows, kColumns>, 1> queries;
-  Job job;
-
-  __device__ void post(unsigned n, const Job& next, const TileMap<kRows, kColumns>& map, const TilePlace& place) {
-    queries.wait_until_free(n);
-    job = next;
-    queries.fill(n, [&](auto& tile, Mbarrier& barrier) { map.load(&tile, barrier, place); });
+class JobQueue : public Ring<Tile<kRows, kColumns>, 1> {
+ public:
+  __device__ void post(unsigned n, const Job& job, const TileMap<kRows, kColumns>& queries, const TilePlace& place) {
+    this->wait_until_free(n);
+    job_ = job;
+    this->fill(n, [&](auto& tile, Mbarrier& barrier) { queries.load(&tile, barrier, place); });
   }
 
   __device__ void close(unsigned n) {
-    queries.wait_until_free(n);
-    job.tiles = 0;
-    queries.pass_unfilled(n);
+    this->wait_until_free(n);
+    job_.tiles = 0;
+    this->pass_unfilled(n);
   }
 
   __device__ Job take(unsigned n) {
-    queries.wait(n);
-    Job taken = job;
-    taken.tiles = __shfl_sync(kAllLanes, taken.tiles, 0);  // Keeps the loop, and wgmma's operands, uniform.
-    return taken;
+    this->wait(n);
+    Job job = job_;
+    job.tiles = __shfl_sync(kAllLanes, job.tiles, 0);  // Keeps the loop, and wgmma's operands, uniform.
+    return job;
   }
+
+ private:
+  Job job_;
 };
 
 template <typename Shared>

@@ -274,7 +274,7 @@ TEST_F(LatentDecode, SplitsLongContexts) {
 
 TEST_F(LatentDecode, ServesBatchesOfAnySize) {
   const LatentMixer mixer(2);
-  for (const int rows : {1, 2, 5, 16, 17, 65, 257}) {
+  for (const int rows : {1, 2, 5, 16, 17, 65, 257, 530}) {
     SCOPED_TRACE(rows);
     Trial(mixer, Phase::kDecode, many_rows(rows, 150, 1)).check_all();
   }
