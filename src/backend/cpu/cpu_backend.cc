@@ -54,7 +54,7 @@ class CpuBackend final : public Backend {
         capacity_(plan_capacity(model, options,
                                 budget_for(executor_.pool().size(), weights_.bytes(),
                                            executor_.workspace_bytes() + network_.scratch_bytes()))),
-        arena_(capacity_.pages * capacity_.layout.page_bytes + kArenaSlackBytes, Region::Use::kSparse),
+        arena_(capacity_.pages * capacity_.layout.page_bytes + kArenaSlackBytes),
         samplers_(options.max_num_seqs) {
     executor_.allocate(network_.scratch_bytes());
     weights_.load(executor_.pool(), model.files != nullptr, options.on_progress);
@@ -89,7 +89,7 @@ class CpuBackend final : public Backend {
   HardwareLimits measure_limits() override {
     constexpr int kChunks = 256;  // Together well beyond a last-level cache.
     constexpr int64_t kChunkBytes = 2 << 20;
-    const Region region(kChunks * kChunkBytes, Region::Use::kDense);
+    const Region region(kChunks * kChunkBytes);
     const auto chunk = [&](int index) {
       return std::span(reinterpret_cast<float*>(region.data() + index * kChunkBytes), kChunkBytes / sizeof(float));
     };

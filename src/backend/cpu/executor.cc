@@ -21,9 +21,7 @@ Norm::Norm(const RmsNorm& norm) : weight(read_vector(norm.weight)), epsilon(norm
 
 void Norm::apply(const float* x, float* out) const { rms_norm(x, weight, epsilon, out); }
 
-void Executor::allocate(int64_t planned_bytes) {
-  scratch_ = Region(workspace_bytes() + planned_bytes, Region::Use::kDense);
-}
+void Executor::allocate(int64_t planned_bytes) { scratch_ = Region(workspace_bytes() + planned_bytes); }
 
 Rows Executor::rows(Buffer buffer) const {
   return {reinterpret_cast<float*>(scratch_.data() + workspace_bytes()) + buffer.offset, buffer.stride};

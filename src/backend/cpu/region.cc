@@ -12,14 +12,14 @@
 
 namespace headrace::cpu {
 
-Region::Region(int64_t size, Use use) {
+Region::Region(int64_t size) {
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) {
     throw SetupError(fmt::format(
         "cannot reserve {} MiB of memory: {}. Raise `ulimit -v`, or lower --max-model-len or --max-num-seqs.",
         size >> 20, std::generic_category().message(errno)));
   }
-  madvise(data, size, use == Use::kDense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  madvise(data, size, MADV_HUGEPAGE);
   data_ = {static_cast<std::byte*>(data), Unmap{static_cast<size_t>(size)}};
 }
 

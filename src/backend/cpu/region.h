@@ -7,16 +7,11 @@
 
 namespace headrace::cpu {
 
-// A range of zeroed memory that costs nothing until it is touched.
+// A range of zeroed memory, in huge pages where the system has them, that costs nothing until it is touched.
 class Region {
  public:
-  enum class Use : uint8_t {
-    kSparse,
-    kDense,  // Will be touched all over, and so is worth huge pages.
-  };
-
   Region() = default;
-  Region(int64_t size, Use use);  // Throws a SetupError if the system refuses.
+  explicit Region(int64_t size);  // Throws a SetupError if the system refuses.
 
   std::byte* data() const { return data_.get(); }
   std::span<std::byte> bytes() const { return {data_.get(), data_.get_deleter().size}; }

@@ -54,7 +54,9 @@ float find_cut(std::span<const float> logits, float floor, double target, Weight
 // The least logit that min-p, top-k and top-p keep.
 float least_kept(std::span<const float> logits, float largest, const Distribution& distribution, float* weights) {
   float floor = std::nextafter(kRemoved, 0.0F);
-  if (distribution.min_p > 0) floor = largest + distribution.temperature * std::log(distribution.min_p);
+  if (distribution.min_p > 0) {
+    floor = std::max(floor, largest + distribution.temperature * std::log(distribution.min_p));
+  }
   if (distribution.top_k > 0 && distribution.top_k < std::ssize(logits)) {
     floor = find_cut(logits, floor, distribution.top_k, [](size_t /*token*/) { return 1.0; });
   }

@@ -118,7 +118,7 @@ const Matrix* WeightStore::add(const Weight& weight, Slice slice) {
 
 void WeightStore::load(ThreadPool& pool, bool from_mapped_files,
                        const std::function<void(int64_t, int64_t)>& on_progress) {
-  region_ = Region(bytes_, Region::Use::kDense);
+  region_ = Region(bytes_);
   std::vector<std::vector<float>> buffers(pool.size());
   int64_t done = 0;
   for (Entry& entry : entries_) {

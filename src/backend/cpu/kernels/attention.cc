@@ -124,13 +124,15 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
   for (int start = 0, first_row = 0; start < end; start += kTileTokens) {
     while (ends[first_row] <= start) ++first_row;
     const Tile<T> tile = tile_at<T>(cache, start, queries.kv_head);
+    const Tile<T> next = start + kTileTokens < end ? tile_at<T>(cache, start + kTileTokens, queries.kv_head) : tile;
     const int tokens = std::min(kTileTokens, end - start);
     multiply_panel<T>({.operands = operands,
                        .operand_stride = stride,
                        .panel = tile.keys,
                        .depth = shape.key_size,
                        .scale = shape.scale,
-                       .out = scores},
+                       .out = scores,
+                       .next = next.keys},
                       first_row, queries.count);
     for (int row = first_row; row < queries.count; ++row) {
       softmax[row].add(scores[row], ends[row] - start, {sums[row], static_cast<size_t>(sums.stride)});
@@ -146,7 +148,8 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
                          .width = shape.value_size,
                          .depth = tokens,
                          .accumulates = true,
-                         .out = sums.from(0, channel)},
+                         .out = sums.from(0, channel),
+                         .next = shape.values_in_keys ? values : next.values + channel * kTileTokens},
                         first_row, queries.count);
     }
   }

@@ -14,6 +14,7 @@ template <typename W>
 struct Decoded {
   const W* weights;
   float scale;
+  const void* next;  // The stored weights that follow.
 };
 
 // A decoder presents at most kDepth inputs of a panel as fp32 or BF16 weights with one scale.
@@ -23,7 +24,7 @@ struct PlainDecoder {
   static constexpr int kDepth = Workspace::kDepth;
 
   static Decoded<W> decode(const Matrix& matrix, int panel, int input, int /*depth*/, W* /*buffer*/) {
-    return {matrix.panel<W>(panel) + input * kPanelWidth, 1};
+    return {matrix.panel<W>(panel) + input * kPanelWidth, 1, matrix.panel<W>(panel + 1) + input * kPanelWidth};
   }
 };
 
@@ -50,7 +51,8 @@ struct Fp8Decoder {
       }
     }
     const int block_row = panel * kPanelWidth / kScaleBlock;
-    return {buffer, 256 * matrix.scales[block_row * matrix.scale_columns() + input / kScaleBlock]};
+    return {buffer, 256 * matrix.scales[block_row * matrix.scale_columns() + input / kScaleBlock],
+            codes + depth * kPanelWidth};
   }
 };
 
@@ -77,7 +79,9 @@ void multiply_decoded(const Product& product, int first_panel, int end_panel, Wo
                            .depth = depth,
                            .scale = decoded.scale,
                            .accumulates = product.accumulates || first + input > 0,
-                           .out = product.out.from(0, panel * kPanelWidth)},
+                           .out = product.out.from(0, panel * kPanelWidth),
+                           .next = decoded.next,
+                           .next_word_bytes = size_of(matrix.format) == 1 ? 2 : 4},
                           0, product.tokens);
       }
     }

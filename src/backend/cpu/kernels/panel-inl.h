@@ -65,6 +65,21 @@ struct PanelProduct {
   float scale = 1;
   bool accumulates = false;
   Rows out;
+  const void* next;         // Weights that the caller needs next, in as many words, to be fetched meanwhile.
+  int next_word_bytes = 4;  // Less if they are compressed.
+};
+
+// Fetches memory at an even pace through the loops of all tiles, so that the wait for it overlaps their arithmetic.
+struct Prefetcher {
+  uintptr_t address;
+  uintptr_t step;
+
+  template <int kLines>
+  HWY_INLINE void advance() {
+    HWY_UNROLL(4)
+    for (int line = 0; line < kLines; ++line, address += step)
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
 };
 
 // Adds the products of one word of weights for each output.
@@ -107,7 +122,7 @@ HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weight
 
 // Takes as many outputs at a time as the registers hold for this many rows.
 template <int kRows, typename W>
-HWY_NOINLINE void multiply_tile(const PanelProduct<W> product, int first_row) {
+HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_row, Prefetcher prefetcher) {
   constexpr int kGroup = 4 / sizeof(W);
   constexpr int kVectors = std::min(kPanelWidth / kLanes, kRows == 1 ? 8 : kRows == 2 || HWY_REGISTERS >= 32 ? 4 : 2);
   for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
@@ -119,6 +134,7 @@ HWY_NOINLINE void multiply_tile(const PanelProduct<W> product, int first_row) {
     const W* weights = product.panel + output * kGroup;
     for (int input = 0; input < product.depth; input += kGroup, weights += product.width * kGroup) {
       add_word(operands + input, product.operand_stride, weights, sums);
+      prefetcher.advance<ceil_div(kVectors * kLanes, 16)>();
     }
 
     HWY_UNROLL(32)
@@ -128,13 +144,21 @@ HWY_NOINLINE void multiply_tile(const PanelProduct<W> product, int first_row) {
       hn::StoreU(hn::MulAdd(sums[i / kVectors][i % kVectors], hn::Set(Floats(), product.scale), before), Floats(), out);
     }
   }
+  return prefetcher;
+}
+
+template <int kRows, typename W>
+HWY_INLINE void multiply_tiles(const PanelProduct<W>& product, int first, int end, Prefetcher prefetcher) {
+  for (; first + kRows <= end; first += kRows) prefetcher = multiply_tile<kRows>(product, first, prefetcher);
+  if constexpr (kRows > 1) multiply_tiles<kRows - 1>(product, first, end, prefetcher);
 }
 
 // Computes the rows [first, end).
-template <typename W, int kRows = 6>
+template <typename W>
 HWY_INLINE void multiply_panel(const PanelProduct<W>& product, int first, int end) {
-  for (; first + kRows <= end; first += kRows) multiply_tile<kRows>(product, first);
-  if constexpr (kRows > 1) multiply_panel<W, kRows - 1>(product, first, end);
+  constexpr int kMostRows = 6;
+  const uintptr_t step = ceil_div(16 * product.next_word_bytes, ceil_div(end - first, kMostRows));
+  multiply_tiles<kMostRows>(product, first, end, {reinterpret_cast<uintptr_t>(product.next), step});
 }
 
 }  // namespace headrace::cpu::HWY_NAMESPACE
