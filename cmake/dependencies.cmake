@@ -2,6 +2,7 @@
 # are installed into the user's cache, once for each version of the lock.
 
 set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock")
+find_program(Python_EXECUTABLE python3 DOC "A Python with py-rattler, which installs them if there is no micromamba")
 
 function(install_locked_packages result)
   set(lock "${PROJECT_SOURCE_DIR}/deps/conda.lock")
@@ -27,7 +28,6 @@ function(install_locked_packages result)
     execute_process(COMMAND "${HEADRACE_MICROMAMBA}" create --yes --quiet --no-deps --override-channels
                             --channel conda-forge --prefix "${prefix}" ${packages} COMMAND_ERROR_IS_FATAL ANY)
   else()
-    find_package(Python REQUIRED)
     execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/deps/install_conda_lock.py" "${lock}"
                             "${prefix}" COMMAND_ERROR_IS_FATAL ANY)
   endif()

@@ -28,5 +28,5 @@ set_up_python() {
 configure() {
   mkdir -p "$build"
   flock "$build/configure.lock" cmake -S "$root" -B "$build" -G Ninja -DPython_EXECUTABLE="$venv/bin/python" \
-    --no-warn-unused-cli >"$build/configure.log"
+    >"$build/configure.log"
 }
