@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace headrace {
@@ -104,7 +105,9 @@ std::string to_nfc(std::string_view text) {
   const auto is_starter = [](utf8proc_int32_t code) { return combining_class(code) == 0; };
   for (auto marks = codes.begin(); marks != codes.end();) {
     const auto end = std::find_if(marks, codes.end(), is_starter);
-    std::ranges::stable_sort(marks, end, {}, combining_class);
+    std::multimap<int, utf8proc_int32_t> by_class;  // Marks of one class keep their order.
+    for (auto mark = marks; mark != end; ++mark) by_class.emplace(combining_class(*mark), *mark);
+    for (const auto& entry : by_class) *marks++ = entry.second;
     marks = std::find_if_not(end, codes.end(), is_starter);
   }
 

@@ -35,7 +35,7 @@ class MockHub:
         for server in (self.front, self.storage):
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        self.url = f"http://127.0.0.1:{self.front.server_port}"
+        self.url = f"http://localhost:{self.front.server_port}"  # In a log, 127.0.0.1 is the server under test.
 
     def close(self):
         for server in (self.front, self.storage):
@@ -101,7 +101,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.answer(401, headers={"X-Error-Code": "GatedRepo"})
         elif is_large(name):
-            location = f"http://localhost:{hub.storage.server_port}/{quote(name)}"
+            location = f"http://127.0.0.1:{hub.storage.server_port}/{quote(name)}"
             linked = {"X-Linked-Etag": f'"{hub.hash(name)}"', "X-Linked-Size": len(hub.files[name])}
             self.answer(302, headers={"Location": location, "X-Repo-Commit": hub.commit, **linked})
         else:
