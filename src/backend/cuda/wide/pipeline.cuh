@@ -48,7 +48,6 @@ struct Tile {
   int tokens;  // 0 after the last tile.
   int group;
   int first_channel;
-  bool shares_weights;  // With another tile.
 };
 
 // A place in a ring of kSlots buffers, each with a barrier for "full" and one for "empty".
@@ -77,8 +76,8 @@ struct Pipeline {
 
   // The next tile. Its readers copy what they need at once, so the scheduler runs one tile ahead of the consumers.
   Tile tile;
-  int input_rows[C::kTokens];
-  int output_rows[C::kTokens];  // -1 past the tile's tokens.
+  int input_rows[C::kTokens];   // The last repeats past the tile's tokens.
+  int output_rows[C::kTokens];  // -1 past them.
   Mbarrier tile_full;
   Mbarrier tile_empty;
 

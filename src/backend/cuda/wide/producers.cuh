@@ -10,15 +10,12 @@ __device__ inline void copy_word_async(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Copies the 16 bytes at from + row * row_bytes, unless the row is negative. The address is formed in here so that the
-// compiler does not keep one for every row in registers.
-__device__ inline void copy_from_row_async(void* to, const void* from, int row, uint32_t row_bytes) {
+// Copies 16 bytes if index < count. Given a plain `if`, the compiler keeps every copy's condition and spills registers.
+__device__ inline void copy_chunk_async(void* to, const void* from, int index, int count) {
   asm volatile(
-      "{.reg .pred exists; .reg .u64 source;\n"
-      "setp.ge.s32 exists, %2, 0;\n"
-      "mad.wide.u32 source, %2, %3, %1;\n"
-      "@exists cp.async.cg.shared.global [%0], [source], 16;}" ::"r"(shared_address(to)),
-      "l"(from), "r"(row), "r"(row_bytes)
+      "{.reg .pred wanted; setp.lt.s32 wanted, %2, %3;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(shared_address(to)),
+      "l"(from), "r"(index), "r"(count)
       : "memory");
 }
 
@@ -85,8 +82,7 @@ class TileFinder {
     const int first_token = (band_start + in_band % band_size) * C::kTokens;
     return {{.tokens = min(C::kTokens, tokens - first_token),
              .group = group,
-             .first_channel = in_band / band_size * C::kChannels,
-             .shares_weights = tokens > C::kTokens},
+             .first_channel = in_band / band_size * C::kChannels},
             first_token};
   }
 
@@ -107,6 +103,22 @@ __device__ inline int next_tile_index(const Grouping& grouping, int index) {
   return index + static_cast<int>(gridDim.x);
 }
 
+template <typename C>
+__device__ inline void list_rows(const Grouping& grouping, const Tile& tile, int first_token, Pipeline<C>& pipeline) {
+  int rows[C::kTokens / kWarpSize];
+#pragma unroll
+  for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
+    const int place = first_token + min(i * kWarpSize + lane_index(), tile.tokens - 1);
+    rows[i] = grouping.exists() ? grouping.lists.rows[tile.group * grouping.lists.capacity + place] : place;
+  }
+#pragma unroll
+  for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
+    const int token = i * kWarpSize + lane_index();
+    pipeline.input_rows[token] = rows[i] / grouping.rows_per_input;
+    pipeline.output_rows[token] = token < tile.tokens ? rows[i] : -1;
+  }
+}
+
 // Without a grouping, the tiles depend on no earlier kernel, and so the weights start to load before those end.
 template <typename C>
 __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipeline) {
@@ -117,19 +129,7 @@ __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipe
   RingCursor<1> cursor;
   for (int index = static_cast<int>(blockIdx.x);; index = next_tile_index(grouping, index)) {
     const auto [tile, first_token] = finder.find(index);
-    int rows[C::kTokens / kWarpSize];
-#pragma unroll
-    for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
-      const int token = i * kWarpSize + lane_index();
-      rows[i] = token < tile.tokens ? first_token + token : -1;
-      if (grouping.exists() && rows[i] >= 0)
-        rows[i] = grouping.lists.rows[tile.group * grouping.lists.capacity + rows[i]];
-    }
-#pragma unroll
-    for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
-      pipeline.output_rows[i * kWarpSize + lane_index()] = rows[i];
-      pipeline.input_rows[i * kWarpSize + lane_index()] = rows[i] < 0 ? -1 : rows[i] / grouping.rows_per_input;
-    }
+    if (tile.tokens > 0) list_rows(grouping, tile, first_token, pipeline);
     if (lane_index() == 0) pipeline.tile = tile;
     pipeline.tile_full.arrive();
     if (tile.tokens == 0) return;
@@ -146,7 +146,6 @@ __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeli
 
   const auto load_tile = [&](const Tile& tile) {
     const int first_row = tile.group * matrix.rows + tile.first_channel;
-    const CachePolicy policy = tile.shares_weights ? CachePolicy::kNormal : CachePolicy::kEvictFirst;
     // Lane p fetches the scales of part p. The last part may lie past the matrix, and then its results are dropped.
     const int scale_row = min(first_row + lane_index() * part_stride, matrix.groups * matrix.rows - 1) / kScaleBlock;
 
@@ -159,7 +158,7 @@ __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeli
 #pragma unroll
         for (int part = 0; part < C::kParts; ++part) {
           tma_load(pipeline.weights[cursor.slot] + part * C::kPartRows * kStepBytes, args.weights, full,
-                   int2{step * kStepBytes, first_row + part * part_stride}, policy);
+                   int2{step * kStepBytes, first_row + part * part_stride});
         }
       }
       if (C::kScaled && lane_index() < C::kParts) {
@@ -175,49 +174,79 @@ __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeli
 }
 
 // Gathers the tile's rows, which TMA cannot do. The stage's other rows keep stale bytes that reach no output.
+//
+// Every instruction here delays the consumers' scaling, so the addresses stay in registers and move once in four steps.
 template <typename C>
-__device__ inline void load_tokens(const ProductArgs& args, Pipeline<C>& pipeline, int loader) {
-  constexpr int kChunkBytes = 16;
-  constexpr int kLoadersPerRow = kStepBytes / kChunkBytes;
-  constexpr int kRowsAtOnce = kTokenLoaders / kLoadersPerRow;
-  const ActivationsView& input = args.product.input;
-  const int first_token = loader / kLoadersPerRow;
-  const int column = loader % kLoadersPerRow * kChunkBytes;
+class TokenLoader {
+ public:
+  __device__ TokenLoader(const ProductArgs& args, Pipeline<C>& pipeline, int loader)
+      : args_(args), pipeline_(pipeline), loader_(loader) {}
 
-  int rows[C::kTokens / kRowsAtOnce];
-  int scale_rows[C::kTokens / kTokenLoaders];
-  const auto copy_rows = [&] {
-#pragma unroll
-    for (int i = 0; i < C::kTokens / kRowsAtOnce; ++i) rows[i] = pipeline.input_rows[first_token + i * kRowsAtOnce];
-#pragma unroll
-    for (int i = 0; i < C::kTokens / kTokenLoaders; ++i)
-      scale_rows[i] = pipeline.input_rows[loader + i * kTokenLoaders];
-  };
+  __device__ void run() {
+    wait_for_earlier_kernels();
+    pipeline_.for_each_tile([&] { find_rows(); }, [&](const Tile& tile) { load_tile(tile.tokens); });
+    wait_for_copies();
+  }
 
-  RingCursor<C::kStages> cursor;
-  const auto load_tile = [&](const Tile& /*tile*/) {
+ private:
+  static constexpr int kChunkBytes = 16;
+  static constexpr int kLoadersPerRow = kStepBytes / kChunkBytes;
+  static constexpr int kRowsAtOnce = kTokenLoaders / kLoadersPerRow;
+  static constexpr int kChunks = C::kTokens / kRowsAtOnce;
+  static constexpr int kScaleChunks = C::kTokens / kTokenLoaders;
+
+  __device__ int first_token() const { return loader_ / kLoadersPerRow; }
+  __device__ int column() const { return loader_ % kLoadersPerRow * kChunkBytes; }
+
+  __device__ void find_rows() {
+    const ActivationsView& input = args_.product.input;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i)
+      values_[i] = input.values[pipeline_.input_rows[first_token() + i * kRowsAtOnce]] + column();
+#pragma unroll
+    for (int i = 0; i < kScaleChunks; ++i) scale_rows_[i] = pipeline_.input_rows[loader_ + i * kTokenLoaders];
+  }
+
+  __device__ void load_tile(int tokens) {
 #pragma unroll 1
-    for (int step = 0; step < args.steps; ++step, cursor.advance()) {
-      cursor.wait_empty(pipeline.empty);
-      std::byte* const to = pipeline.tokens[cursor.slot] + swizzled_offset(first_token, column);
+    for (int first_step = 0; first_step < args_.steps; first_step += kScalesPerFetch) {
 #pragma unroll
-      for (int i = 0; i < C::kTokens / kRowsAtOnce; ++i) {
-        copy_from_row_async(to + i * kRowsAtOnce * kStepBytes, input.values.data + step * kStepBytes + column, rows[i],
-                            input.values.stride);
+      for (int step = 0; step < kScalesPerFetch; ++step) {
+        if (first_step + step == args_.steps) break;
+        cursor_.wait_empty(pipeline_.empty);
+        copy_values(step * kStepBytes, tokens);
+        if (C::kScaled && step == 0) copy_scales(first_step, tokens);
+        arrive_after_copies(pipeline_.full[cursor_.slot]);
+        cursor_.advance();
       }
-      if (C::kScaled && step % kScalesPerFetch == 0) {
 #pragma unroll
-        for (int i = 0; i < C::kTokens / kTokenLoaders; ++i) {
-          copy_from_row_async(&pipeline.token_scales[cursor.slot][loader + i * kTokenLoaders], input.scales.data + step,
-                              scale_rows[i], input.scales.stride * sizeof(float));
-        }
-      }
-      arrive_after_copies(pipeline.full[cursor.slot]);
+      for (const std::byte*& chunk : values_) chunk += kScalesPerFetch * kStepBytes;
     }
-  };
-  wait_for_earlier_kernels();
-  pipeline.for_each_tile(copy_rows, load_tile);
-  wait_for_copies();
-}
+  }
+
+  __device__ void copy_values(int offset, int tokens) const {
+    std::byte* const to = pipeline_.tokens[cursor_.slot] + swizzled_offset(first_token(), column());
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (i > 0 && i * kRowsAtOnce % kWarpSize == 0 && i * kRowsAtOnce >= tokens) break;
+      copy_chunk_async(to + i * kRowsAtOnce * kStepBytes, values_[i] + offset, i * kRowsAtOnce, tokens - first_token());
+    }
+  }
+
+  __device__ void copy_scales(int step, int tokens) const {
+#pragma unroll
+    for (int i = 0; i < kScaleChunks; ++i) {
+      copy_chunk_async(&pipeline_.token_scales[cursor_.slot][loader_ + i * kTokenLoaders],
+                       args_.product.input.scales[scale_rows_[i]] + step, i * kTokenLoaders, tokens - loader_);
+    }
+  }
+
+  const ProductArgs& args_;
+  Pipeline<C>& pipeline_;
+  int loader_;
+  RingCursor<C::kStages> cursor_;
+  const std::byte* values_[kChunks] = {};
+  int scale_rows_[kScaleChunks] = {};
+};
 
 }  // namespace headrace::cuda::wide

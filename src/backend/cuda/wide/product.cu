@@ -8,8 +8,8 @@ namespace headrace::cuda::wide {
 namespace {
 
 // Two consumers with 192 accumulators each need the registers that the producers can spare.
-constexpr int kProducerRegisters = 40;
-constexpr int kConsumerRegisters = 232;
+constexpr int kProducerRegisters = 56;
+constexpr int kConsumerRegisters = 224;
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_constant__ ProductArgs args) {
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_co
     } else if (warp == 1) {
       load_weights(args, pipeline);
     } else {
-      load_tokens(args, pipeline, static_cast<int>(threadIdx.x % kTokenLoaders));
+      TokenLoader<C>(args, pipeline, static_cast<int>(threadIdx.x % kTokenLoaders)).run();
     }
   } else {
     if constexpr (C::kConsumers > 1) grow_registers<kConsumerRegisters>();
@@ -50,7 +50,7 @@ int tile_count(const Product& product, int tokens) {
 template <typename C>
 int estimated_time(const Product& product, int tokens) {
   const int consumers = ceil_div(std::min(tokens, C::kTokens), kConsumerTokens);
-  const int step_nanoseconds = 110 + C::kRows * (8 + 10 * consumers) / 10;
+  const int step_nanoseconds = 130 + C::kRows * (consumers == 1 ? 17 : 28) / 10;
   return ceil_div(tile_count<C>(product, tokens), multiprocessor_count()) * step_nanoseconds;
 }
 
@@ -89,8 +89,8 @@ void choose_tile(const Product& product, const Context& context) {
   using Largest = Config<kFormat, kEpilogue, 128, 256>;
   if constexpr (kEpilogue != Epilogue::kGate) {  // Which needs a whole scale block of both halves.
     if (!product.grouping.exists()) {
-      return launch_fastest<Largest, Config<kFormat, kEpilogue, 128, 128>, Config<kFormat, kEpilogue, 64, 128>,
-                            Config<kFormat, kEpilogue, 64, 64>, Config<kFormat, kEpilogue, 64, 32>>(product, context);
+      return launch_fastest<Largest, Config<kFormat, kEpilogue, 64, 128>, Config<kFormat, kEpilogue, 64, 64>,
+                            Config<kFormat, kEpilogue, 64, 32>>(product, context);
     }
   }
   launch_product<Largest>(product, context);

@@ -237,6 +237,44 @@ TEST_P(WideTest, AddsTheMostExperts) {
   check_experts({.hidden = 256, .width = 64, .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
 }
 
+// Calls overlap and share a workspace, and an expert's tokens come in another order each time.
+TEST_P(WideTest, GivesTheSameBitsInAGraphAsCallByCall) {
+  constexpr int kHidden = 1024;
+  constexpr int kLayers = 4;
+  const ExpertWeights experts = weights_.experts(GetParam(), {kHidden, 256, 64, 8, true});
+  const Mlp mlp = weights_.mlp(GetParam(), kHidden, 512);
+  const Matrix up = weights_.matrix(GetParam(), 2048, kHidden);
+  const Matrix down = weights_.matrix(GetParam(), kHidden, up.rows);
+  const Norm norm = weights_.norm(kHidden);
+  const DeviceArray<int> distinct(1);
+
+  for (const int tokens : {40, 3000}) {
+    const Vector start = random_vector<float>(size_t{kHidden} * tokens, tokens);
+    DeviceArray<float> residual(start);
+    const DeviceArray<bf16> projected(static_cast<size_t>(up.rows) * tokens);
+    DeviceArray<std::byte> workspace(workspace_bytes(experts, tokens));
+    const Stream stream{{residual.data(), kHidden}, kHidden, norm};
+    const PerToken<bf16> between{projected.data(), up.rows};
+    const auto run_layer = [&](cudaStream_t queue, const std::function<void()>& after_each_call) {
+      const Context context{{.padded = tokens}, workspace.data(), queue};
+      project(up, stream, between, context);
+      after_each_call();
+      add_projection(down, between, stream, context);
+      after_each_call();
+      add_experts(experts, stream, distinct.data(), context);
+      after_each_call();
+      add_mlp(mlp, stream, context);
+      after_each_call();
+    };
+
+    for (int i = 0; i < 2 * kLayers; ++i) run_layer(nullptr, [&] { workspace.fill_bytes(0); });
+    const Vector call_by_call = residual.download();
+    residual.upload(start);
+    time_in_graph(kLayers, [&](cudaStream_t queue, int /*layer*/) { run_layer(queue, [] {}); });  // Runs twice.
+    EXPECT_TRUE(residual.download() == call_by_call) << tokens << " tokens";
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Formats, WideTest, testing::Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block),
                          [](const auto& test) { return test.param == WeightFormat::kBFloat16 ? "Bf16" : "Fp8"; });
 
