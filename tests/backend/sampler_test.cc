@@ -35,7 +35,7 @@ struct Candidate {
 std::vector<Candidate> in_order(const std::vector<float>& logits) {
   std::vector<Candidate> candidates(logits.size());
   for (Token token = 0; token < std::ssize(logits); ++token) candidates[token] = {token, logits[token]};
-  std::ranges::stable_sort(candidates, std::greater(), &Candidate::logit);
+  std::ranges::sort(candidates, {}, [](const Candidate& c) { return std::pair(-c.logit, c.token); });
   return candidates;
 }
 

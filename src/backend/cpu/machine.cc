@@ -55,10 +55,9 @@ std::optional<int64_t> field_in(const Path& file, std::string_view key) {
 }
 
 int parse_threads(std::string_view text) {
-  const std::string_view outermost = text.substr(0, text.find(','));
-  const char* end = outermost.data() + outermost.size();
+  const char* end = std::ranges::find(text, ',');  // Of a list, the first is for the outermost loops.
   int threads = 0;
-  if (std::from_chars(outermost.data(), end, threads).ptr != end || threads < 1 || threads > kMaxThreads) {
+  if (std::from_chars(text.begin(), end, threads).ptr != end || threads < 1 || threads > kMaxThreads) {
     throw SetupError(fmt::format("OMP_NUM_THREADS is '{}'; expected a number from 1 to {}.", text, kMaxThreads));
   }
   return threads;
