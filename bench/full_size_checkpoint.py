@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "e2e"))
-from layout import Config, Role, Tensor, shard_index, shards
+from layout import Config, Role, Tensor, shards, write_config_and_index
 
 STAGGER = 1000  # Values between the starts of two windows, so that no two tensors are equal.
 PERIOD = (1 << 22) + 15  # A pool repeats after this many values. It is prime, so a tensor's rows all differ.
@@ -82,10 +82,10 @@ def main() -> None:
     if any(folder.iterdir()):
         parser.error(f"{folder} is not empty")
 
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps(shard_index(config)))
+    files = shards(config, tensors_per_file=1025)  # 20 files for Kimi Linear.
+    write_config_and_index(folder, config, files)
     generator = np.random.default_rng(0)
-    for name, tensors in shards(config).items():
+    for name, tensors in files.items():
         write_shard(folder / name, tensors, config, generator)
 
 

@@ -9,7 +9,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from layout import Role, shard_index, shards
+from layout import Role, shards, write_config_and_index
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -181,8 +181,8 @@ def random_values(tensor, device):
 def write_model(folder, config, device="cpu"):
     """Writes the config and the weights. Even those stored in fp32 are exact in BF16."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps(shard_index(config)))
+    files = shards(config, tensors_per_file=100)
+    write_config_and_index(folder, config, files)
 
     def write_shard(file, tensors):
         values = {tensor: random_values(tensor, device).bfloat16().cpu() for tensor in tensors}
@@ -190,7 +190,7 @@ def write_model(folder, config, device="cpu"):
         save_file(stored, folder / file, metadata={"format": "pt"})
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(write_shard, *zip(*shards(config).items(), strict=True)))
+        list(pool.map(write_shard, files, files.values()))
     return folder
 
 

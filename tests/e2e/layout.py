@@ -1,7 +1,9 @@
 """The tensors of a checkpoint, as its publishers name and shape them on disk."""
 
+import json
 from collections.abc import Iterator
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple
 
 Config = dict[str, Any]
@@ -100,21 +102,21 @@ def _layer(index: int, config: Config) -> Iterator[Tensor]:
         yield from _mlp(f"{prefix}.mlp", hidden, config["intermediate_size"])
 
 
-def shards(config: Config) -> dict[str, list[Tensor]]:
-    """The tensors by file: one file for the embedding and the head, and one for each layer."""
+def shards(config: Config, tensors_per_file: int) -> dict[str, list[Tensor]]:
+    """The tensors by file, in the model's order."""
     table = (config["vocab_size"], config["hidden_size"])
     tied = config["tie_word_embeddings"]
-    ends = [
-        Tensor("model.embed_tokens.weight", table, Role.HEAD if tied else Role.EMBEDDING),
-        Tensor("model.norm.weight", table[1:], Role.NORM),
-    ]
+    tensors = [Tensor("model.embed_tokens.weight", table, Role.HEAD if tied else Role.EMBEDDING)]
     if not tied:
-        ends.append(Tensor("lm_head.weight", table, Role.HEAD))
-    groups = [ends, *(list(_layer(index, config)) for index in range(config["num_hidden_layers"]))]
+        tensors.append(Tensor("lm_head.weight", table, Role.HEAD))
+    for index in range(config["num_hidden_layers"]):
+        tensors.extend(_layer(index, config))
+    tensors.append(Tensor("model.norm.weight", table[1:], Role.NORM))
+    groups = [tensors[start : start + tensors_per_file] for start in range(0, len(tensors), tensors_per_file)]
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
 
 
-def shard_index(config: Config) -> dict[str, Any]:
-    """The content of model.safetensors.index.json."""
-    files = {tensor.name: file for file, tensors in shards(config).items() for tensor in tensors}
-    return {"metadata": {}, "weight_map": files}
+def write_config_and_index(folder: Path, config: Config, files: dict[str, list[Tensor]]) -> None:
+    weight_map = {tensor.name: file for file, tensors in files.items() for tensor in tensors}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))

@@ -11,9 +11,10 @@ from server import Server
 CONCURRENT = 280
 METRICS = {"count_on": "exact_match,none", "plural": "acc,none"}
 
-NOUNS = """ant apple ball bed bird boat book box bus car cat chair child city cow cup day dog door duck egg eye fish flag
-foot fox girl goat goose hand hat horse house key king knife lady lake lamp leaf lion man map mill moon mouse nose ox pen
-person pig river road rock sheep ship shoe star stone table tooth town tree wall wheel wife wolf woman word year"""
+NOUNS = """ant apple ball bed bird boat book box bus car cat chair child city cow cup day dog door duck egg eye fish
+flag foot fox girl goat goose hand hat horse house key king knife lady lake lamp leaf lion man map mill moon mouse
+nose ox pen person pig river road rock sheep ship shoe star stone table tooth town tree wall wheel wife wolf woman
+word year"""
 IRREGULAR = {"box": "boxes", "bus": "buses", "child": "children", "city": "cities", "fish": "fish", "foot": "feet"}
 IRREGULAR |= {"fox": "foxes", "goose": "geese", "knife": "knives", "lady": "ladies", "leaf": "leaves", "man": "men"}
 IRREGULAR |= {"mouse": "mice", "ox": "oxen", "person": "people", "sheep": "sheep", "tooth": "teeth", "wife": "wives"}
