@@ -91,7 +91,7 @@ Api::Outcome Api::run(const Route& route, const HttpRequest& request) const {
 
 void Api::conclude(Outcome outcome, const Exchange& exchange) {
   if (Job* job = std::get_if<Job>(&outcome)) return dispatcher_.start(std::move(*job), exchange);
-  exchange.respond(std::get<HttpResponse>(std::move(outcome)));
+  exchange.respond(std::get<HttpResponse>(outcome));
 }
 
 HttpResponse Api::answer_health() const {

@@ -70,7 +70,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     if (state_ == State::kAnswering) work_ = std::move(work);
   }
 
-  void respond(HttpResponse response) {
+  void respond(const HttpResponse& response) {
     if (state_ != State::kAnswering) return;
     queue_head(response.status, response.content_type, fmt::format("Content-Length: {}\r\n", response.body.size()));
     if (!head_only_) queued_ += response.body;
@@ -266,8 +266,8 @@ void Exchange::own(std::shared_ptr<void> work) const {
   if (const auto connection = connection_.lock()) connection->own(std::move(work));
 }
 
-void Exchange::respond(HttpResponse response) const {
-  if (const auto connection = connection_.lock()) connection->respond(std::move(response));
+void Exchange::respond(const HttpResponse& response) const {
+  if (const auto connection = connection_.lock()) connection->respond(response);
 }
 
 void Exchange::begin_stream() const {

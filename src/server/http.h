@@ -48,7 +48,7 @@ class Exchange {
   // The connection keeps `work` alive until the response ends or the client goes.
   void own(std::shared_ptr<void> work) const;
 
-  void respond(HttpResponse response) const;
+  void respond(const HttpResponse& response) const;
 
   // Server-sent events. No call waits for the client.
   void begin_stream() const;

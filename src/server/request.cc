@@ -54,8 +54,7 @@ std::vector<BiasedToken> read_bias(const Field& field, Token vocabulary_size) {
   std::map<Token, float> biases;  // "7" and "07" are one token.
   for (const auto& [key, bias] : field.members(kMaxBiasedTokens)) {
     Token token = -1;
-    const char* end = key.data() + key.size();
-    if (std::from_chars(key.data(), end, token).ptr != end || token < 0 || token >= vocabulary_size) {
+    if (std::from_chars(key.begin(), key.end(), token).ptr != key.end() || token < 0 || token >= vocabulary_size) {
       field.refuse(fmt::format("must have token ids from 0 to {} as its keys", vocabulary_size - 1));
     }
     if (!bias.is_number()) field.refuse("must have numbers as its values");
