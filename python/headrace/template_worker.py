@@ -172,6 +172,7 @@ def send(line: bytes) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the server has gone, leave without a traceback.
     inherited, ceiling = resource.getrlimit(resource.RLIMIT_AS)
     if inherited == resource.RLIM_INFINITY or inherited > MAX_MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, ceiling))
