@@ -1,5 +1,7 @@
 // The warpgroups that multiply. Each takes 64 of a tile's tokens through all of its rows, and never waits for the
 // other.
+// The stage's barrier is all that orders the loaders' cp.async copies before wgmma's reads. A proxy fence in every step
+// would also wait for the last tile's stores.
 #pragma once
 
 #include "backend/cuda/runtime/wgmma.cuh"

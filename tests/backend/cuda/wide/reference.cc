@@ -63,7 +63,7 @@ Routing route(const ExpertWeights& experts, const Vector& input) {
   const auto rank = [&](int expert) { return sigmoid(logits[expert]) + bias[expert]; };
   std::vector<int> order(experts.routed);
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return rank(a) > rank(b); });
+  std::ranges::sort(order, [&](int a, int b) { return rank(a) > rank(b); });
 
   Routing routing{.experts = {order.begin(), order.begin() + experts.active},
                   .margin = rank(order[experts.active - 1]) - rank(order[experts.active])};
