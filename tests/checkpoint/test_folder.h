@@ -43,7 +43,7 @@ class TestFolder {
 
 // Matches a function that throws a SetupError whose message has all of these parts.
 template <typename... Parts>
-auto is_refused_with(Parts... parts) {
+auto is_refused_with(const Parts&... parts) {
   return testing::ThrowsMessage<SetupError>(testing::AllOfArray({testing::HasSubstr(std::string(parts))...}));
 }
 
