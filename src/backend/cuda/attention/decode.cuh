@@ -1,4 +1,4 @@
-// Attention of one token a row over its pages, divided as split.cuh describes. Bound by reading the pages once: the
+// Attention of one token a row over its pages, divided as split.h describes. Bound by reading the pages once: the
 // heads that share keys are the rows of one tile of queries.
 //
 // `Cache` describes the pages:
@@ -9,9 +9,13 @@
 //   prefetch_map(), load(stage, barrier, run)
 #pragma once
 
-#include "backend/cuda/attention/split.cuh"
+#include "backend/cuda/attention/flash.cuh"
+#include "backend/cuda/attention/split.h"
 
 namespace headrace::cuda::attention {
+
+inline constexpr int kDecodeKeys = 64;  // In a tile.
+static_assert(Split::kStrandHeads == kWarpgroupRows);
 
 template <typename Cache>
 struct Decode {
@@ -42,18 +46,22 @@ struct Decode {
   Split split;
   float scale;
 
+  __device__ int strand_tiles_of(int row) const { return ceil_div(key_count(rows.rows[row]), kDecodeKeys); }
+
   // Loads `tiles` tiles of one strand, from `place` on, as job number `n`. One thread calls it.
-  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Place& place, int tiles) const {
+  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Place& place, int tiles,
+                           int share) const {
     const DeviceRow row = rows.rows[place.row];
-    const int strand_tiles = Split::strand_tiles(row);
-    const int strand = place.offset / strand_tiles;
+    const int strand_tiles = strand_tiles_of(place.row);
+    const int strand_in_row = place.offset / strand_tiles;
+    const int strand = place.row * split.row_strands() + strand_in_row;
     const int first_tile = place.offset % strand_tiles;
-    const int head_in_group = strand % split.group_strands() * kWarpgroupRows;
-    const int head = strand / split.group_strands() * split.group + head_in_group;
+    const int head_in_group = strand_in_row % split.group_strands() * Split::kStrandHeads;
+    const int head = strand_in_row / split.group_strands() * split.group + head_in_group;
     const Job job{.tiles = tiles,
                   .blank_keys = max((first_tile + tiles) * kDecodeKeys - key_count(row), 0),
-                  .heads = min(split.group - head_in_group, kWarpgroupRows),
-                  .slot = place.row * split.row_strands() + strand + static_cast<int>(blockIdx.x)};
+                  .heads = min(split.group - head_in_group, Split::kStrandHeads),
+                  .slot = strand + static_cast<int>(blockIdx.x)};
 
     // Earlier steps wrote all tiles but the strand's last, so the ring can fill before the queries exist.
     const int early = min(min(tiles, strand_tiles - 1 - first_tile), n == 0 ? Cache::kStages : Cache::kStages - 1);
@@ -68,20 +76,22 @@ struct Decode {
       const KeyRun run{rows.pages + row.kv_pages, head, first, min(key_count(row) - first, kDecodeKeys)};
       shared.stages.fill(loaded + tile, [&](auto& stage, Mbarrier& barrier) { cache.load(stage, barrier, run); });
     }
+    if (first_tile == 0) split.parts[strand] = {job.slot, 1 + ceil_div(strand_tiles - tiles, share)};
   }
 
   __device__ void load(Shared& shared) const {
-    const int total = split.tiles_before(rows, rows.count);
-    const int share = split.share_of(total);
+    const int row_strands = split.row_strands();
+    const auto row_tiles = [&](int row) { return row_strands * strand_tiles_of(row); };
+    const int total = sum_over_rows(rows.count, row_tiles);
+    const int share = ceil_div(total, split.blocks);
     const int first = static_cast<int>(blockIdx.x) * share;
     const int tiles = min(total - first, share);
-    const auto row_tiles = [&](int row) { return split.row_tiles(rows, row); };
     unsigned n = 0;
     for (int loaded = 0; loaded < tiles; ++n) {
       const Place place = locate(rows.count, first + loaded, row_tiles);
-      const int strand_tiles = Split::strand_tiles(rows.rows[place.row]);
+      const int strand_tiles = strand_tiles_of(place.row);
       const int job_tiles = min(strand_tiles - place.offset % strand_tiles, tiles - loaded);
-      if (elect_one()) load_job(shared, n, loaded, place, job_tiles);
+      if (elect_one()) load_job(shared, n, loaded, place, job_tiles, share);
       __syncwarp();
       loaded += job_tiles;
     }
@@ -102,14 +112,12 @@ struct Decode {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = flash.query(half) - (kWarpgroupRows - job.heads);
-      if (__all_sync(kAllLanes, head < 0)) continue;
-      const int64_t index = int64_t{job.slot} * split.slot_heads() + head;
-      bf16* to = split.values + index * Cache::kValueSize + warpgroup * kValues;
-      flash.for_each_piece(half, [&](int column, uint4 piece) {
-        if (head >= 0) store_piece(to + column, piece);
-      });
-      const float log_sum = flash.log_sum(half);
-      if (head >= 0 && warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[index] = log_sum;
+      const float sum = flash.sum(half);
+      if (head < 0) continue;
+      const int64_t result = int64_t{job.slot} * split.slot_heads() + head;
+      bf16* to = split.values + result * Cache::kValueSize + warpgroup * kValues;
+      flash.for_each_piece(half, sum, [&](int column, uint4 piece) { store_piece(to + column, piece); });
+      if (warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[result] = flash.log_sum(half, sum);
     }
   }
 
@@ -169,7 +177,7 @@ __global__ void __launch_bounds__(Decode<Cache>::kThreads, 1)
   }
 }
 
-// `queries` is [rows][heads][kKeySize]. The results are left in `split`.
+// `queries` is [rows][heads][kKeySize]. The results are left in `split`, for merge_parts().
 template <typename Cache>
 void launch_decode(const Cache& cache, const bf16* queries, const Rows& rows, const Split& split, float scale,
                    cudaStream_t stream) {

@@ -115,7 +115,7 @@ class Flash {
   }
 
   __device__ void share(SharedSoftmax<kKeys>& to) const {
-    const float4 rows{decay_[0], decay_[1], warp_sum<4>(sum_[0]), warp_sum<4>(sum_[1])};
+    const float4 rows{decay_[0], decay_[1], sum(0), sum(1)};
     if (lane_index() % 4 == 0) to.decays_and_sums[thread() / 4] = rows;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -155,13 +155,16 @@ class Flash {
     pin(out_);
   }
 
-  __device__ float log_sum(int half) const { return max_[half] + __log2f(warp_sum<4>(sum_[half])); }
+  // Of the weights of query(half). Whole warps call it.
+  __device__ float sum(int half) const { return warp_sum<4>(sum_[half]); }
+
+  __device__ float log_sum(int half, float sum) const { return max_[half] + __log2f(sum); }
 
   // Calls use(column, piece) with this thread's share of the results of query(half). A piece belongs at its column once
   // it has gone through transpose_in_quad().
   template <typename Use>
-  __device__ void for_each_piece(int half, const Use& use) const {
-    const float inverse = __fdividef(1, warp_sum<4>(sum_[half]));
+  __device__ void for_each_piece(int half, float sum, const Use& use) const {
+    const float inverse = __fdividef(1, sum);
     const auto word = [&](int column) {
       const int i = column / 2 + 2 * half;
       return pack_bf16(out_[i] * inverse, out_[i + 1] * inverse);

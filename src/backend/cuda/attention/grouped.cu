@@ -11,11 +11,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// With small heads, one warpgroup on each multiprocessor could not keep up with memory.
-int decode_blocks(const GroupedAttentionShape& shape) {
-  return multiprocessor_count() * (shape.head_size == 64 ? 2 : 1);
-}
-
 struct Workspace {
   PerToken<bf16> queries;  // [tokens][heads][head_size], rotated
   int* drawn_jobs;
@@ -25,7 +20,8 @@ struct Workspace {
       : queries{carver.take<bf16>(int64_t{std::max(limits.tokens, limits.rows)} * shape.heads * shape.head_size),
                 shape.heads * shape.head_size},
         drawn_jobs(carver.take<int>(1)),
-        split(Split::carve(carver, shape.heads, shape.kv_heads, shape.head_size, limits.rows, decode_blocks(shape))) {}
+        split(Split::carve(carver, shape.heads, shape.kv_heads, shape.head_size, limits.rows, multiprocessor_count())) {
+  }
 };
 
 // The cosine and the sine. Whole turns are removed in double precision, as fp32 would lose the angle's last digits.
@@ -97,7 +93,7 @@ struct CachedHeads {
   static constexpr int kValueSize = kSize;
   static constexpr int kKeys = kDecodeKeys;
   static constexpr int kWarpgroups = 1;
-  static constexpr int kStages = 4;
+  static constexpr int kStages = 512 / kSize;
   static constexpr bool kPacked = false;
 
   struct Stage {
@@ -136,28 +132,12 @@ struct CachedHeads {
   }
 };
 
-// A thread for each piece of the output, and a block for one row or a part of it.
-template <int kSize>
-__global__ void __launch_bounds__(kThreads) merge_kernel(const Rows rows, const Split split, const PerToken<bf16> out) {
-  let_next_kernel_start();
-  const int row = static_cast<int>(blockIdx.x);
-  const int at = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kPieceValues;
-  const int share = split.share_of(split.tiles_before(rows, rows.count));
-  const int first_tile = split.tiles_before(rows, row);
-  const Parts parts = at / kSize < split.heads ? split.parts_of(rows, row, at / kSize, first_tile, share) : Parts{};
-  wait_for_earlier_kernels();
-  const Merged merged = split.merge(parts, at % kSize);
-  if (parts.count > 0) store_piece(out[row] + at, merged.piece);
-}
-
 template <int kSize>
 void decode(const GroupedAttentionArgs& args, const Rows& rows, const Workspace& workspace, cudaStream_t stream) {
   launch(rotate_and_append_kernel<kSize>, {rows.count, kThreads}, stream, args, rows, workspace);
   launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, workspace.split,
                 args.scale, stream);
-  const int pieces = args.shape.heads * kSize / kPieceValues;
-  launch(merge_kernel<kSize>, {dim3(rows.count, ceil_div(pieces, kThreads)), kThreads}, stream, rows, workspace.split,
-         args.out);
+  merge_parts(workspace.split, rows, args.out, stream);
 }
 
 template <int kSize>

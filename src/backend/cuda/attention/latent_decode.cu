@@ -1,9 +1,13 @@
 // Latent attention for one token a row. `expand` is absorbed: its key half turns each query into a latent, all heads
 // attend to the cached latents as they are, and its value half expands the result.
+//
+// Both products keep their weights in registers, loaded while earlier kernels run, and go through the rows 16 at a
+// time. With few rows they take only half of the multiprocessors, so that their neighbours in the chain can start
+// early.
 #include <algorithm>
 
 #include "backend/cuda/attention/decode.cuh"
-#include "backend/cuda/attention/expansion.cuh"
+#include "backend/cuda/attention/latent.cuh"
 #include "core/error.h"
 
 namespace headrace::cuda {
@@ -12,20 +16,47 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kAbsorbBlocksPerMultiprocessor = 2;
+constexpr int kBlocksPerHead = 2;
+constexpr int kBlocksPerMultiprocessor = 2;
+constexpr int kMmaRows = 16;
 
-// One warp's columns of a head's key weights. Column g of product j is the warp's column 4 g + j, so that a lane loads
-// four neighbouring weights and ends up with eight neighbouring results.
-struct KeyWeights {
-  static constexpr int kProducts = 4;
-  static constexpr int kColumns = 8 * kProducts;
+__device__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
-  uint4 operands[kDeepSteps][kProducts];
+__device__ const bf16* expand_row(const LatentAttentionArgs& args, int head, int row) {
+  return static_cast<const bf16*>(args.expand.data) + (head * 2 * kHeadSize + row) * kLatentSize;
+}
 
-  __device__ explicit KeyWeights(const bf16* corner) {
-    const bf16* mine = corner + lane_index() % 4 * kPieceValues * kLatentSize + lane_index() / 4 * kProducts;
+// A warp's weights, from 128 inputs to 32 outputs.
+//
+// Both are renumbered so that lane t of each four loads and stores whole pieces: of each 32 inputs it holds the t-th
+// piece, and column g of product j is output 4 g + j.
+class WarpWeights {
+ public:
+  static constexpr int kInputs = 128;
+  static constexpr int kOutputs = 32;
+
+  // Where this lane's piece lies in each 32 inputs, and in the outputs.
+  __device__ static int column() { return lane_index() % 4 * kPieceValues; }
+
+  // Which of 16 rows this lane works on.
+  __device__ static int row(int half) { return lane_index() / 4 + 8 * half; }
+
+  __device__ static WarpWeights with_outputs_as_rows(const bf16* corner) {
+    const bf16* mine = corner + lane_index() / 4 * kProducts * kLatentSize + column();
+    WarpWeights weights;
 #pragma unroll
-    for (int step = 0; step < kDeepSteps; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int j = 0; j < kProducts; ++j) weights.pieces_[step][j] = load_piece(mine + j * kLatentSize + 32 * step);
+    }
+    return weights;
+  }
+
+  __device__ static WarpWeights with_inputs_as_rows(const bf16* corner) {
+    const bf16* mine = corner + column() * kLatentSize + lane_index() / 4 * kProducts;
+    WarpWeights weights;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
       uint2 rows[kPieceValues];
 #pragma unroll
       for (int i = 0; i < kPieceValues; ++i) {
@@ -37,53 +68,71 @@ struct KeyWeights {
           const unsigned halves = j % 2 == 0 ? 0x5410 : 0x7632;
           return j < 2 ? __byte_perm(rows[i].x, rows[i + 1].x, halves) : __byte_perm(rows[i].y, rows[i + 1].y, halves);
         };
-        operands[step][j] = {pair(0), pair(2), pair(4), pair(6)};
+        weights.pieces_[step][j] = {pair(0), pair(2), pair(4), pair(6)};
       }
     }
+    return weights;
   }
+
+  // Computes this lane's piece of the outputs for row(0) and row(1) of `in`, which has `rows` rows.
+  __device__ void multiply(PerToken<const bf16> in, int rows, Floats (&out)[2]) const {
+    uint4 a[kSteps][2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        a[step][half] = row(half) < rows ? load_piece(in[row(half)] + 32 * step + column()) : uint4{};
+      }
+    }
+    float d[kProducts][4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const auto& [upper, lower] = a[step];
+#pragma unroll
+      for (int j = 0; j < kProducts; ++j) {
+        const uint4& b = pieces_[step][j];
+        mma_bf16(d[j], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+        mma_bf16(d[j], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) {
+      out[0].values[i] = d[i % kProducts][i / kProducts];
+      out[1].values[i] = d[i % kProducts][i / kProducts + 2];
+    }
+  }
+
+ private:
+  static constexpr int kSteps = kInputs / 32;
+  static constexpr int kProducts = kOutputs / 8;
+  static_assert(kBlocksPerHead * kWarps * kInputs * kOutputs == kHeadSize * kLatentSize);
+
+  uint4 pieces_[kSteps][kProducts];
 };
 
-constexpr int kAbsorbBlocksPerHead = kLatentSize / KeyWeights::kColumns / kWarps;
-
-// A warp computes 32 columns of one head's absorbed queries, for 16 rows at a time. The head's first warps also copy
-// the part of the query that meets r.
-__device__ void absorb(const LatentAttentionArgs& args, int rows, int head, int first_column, bf16* absorbed) {
-  const KeyWeights weights(expand_row(args, head, 0) + first_column);
-  const int in_piece = lane_index() % 4 * kPieceValues;
-  const int column = first_column + in_piece;
+// A warp computes 32 columns of one head's absorbed queries. The head's first warps also copy the part of the query
+// that meets r.
+__device__ void absorb(const LatentAttentionArgs& args, int rows, int head, int first_column, PerToken<bf16> absorbed) {
+  const auto weights = WarpWeights::with_inputs_as_rows(expand_row(args, head, 0) + first_column);
+  const int column = first_column + WarpWeights::column();
   wait_for_earlier_kernels();
 
   for (int first = blockIdx.y * kMmaRows; first < rows; first += gridDim.y * kMmaRows) {
-    uint4 queries[2][kDeepSteps] = {};
-    uint4 shared_parts[2] = {};
+    const PerToken<const bf16> queries{args.queries[first] + head * kQuerySize, args.queries.stride};
+    uint4 shared_parts[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first + lane_index() / 4 + 8 * half;
-      if (row >= rows) continue;
-      const bf16* query = args.queries[row] + head * kQuerySize;
-#pragma unroll
-      for (int step = 0; step < kDeepSteps; ++step) queries[half][step] = load_piece(query + 32 * step + in_piece);
-      if (column < kSharedKeySize) shared_parts[half] = load_piece(query + kHeadSize + column);
+      const bool copies = column < kSharedKeySize && first + WarpWeights::row(half) < rows;
+      shared_parts[half] = copies ? load_piece(queries[WarpWeights::row(half)] + kHeadSize + column) : uint4{};
     }
-
-    float d[KeyWeights::kProducts][4] = {};
-#pragma unroll
-    for (int step = 0; step < kDeepSteps; ++step) {
-#pragma unroll
-      for (int j = 0; j < KeyWeights::kProducts; ++j) {
-        deep_mma(d[j], queries[0][step], queries[1][step], weights.operands[step][j]);
-      }
-    }
-
+    Floats products[2];
+    weights.multiply(queries, rows - first, products);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first + lane_index() / 4 + 8 * half;
+      const int row = first + WarpWeights::row(half);
       if (row >= rows) continue;
-      Floats piece;
-#pragma unroll
-      for (int i = 0; i < kPieceValues; ++i) piece.values[i] = d[i % 4][2 * half + i / 4];
-      bf16* to = absorbed + (int64_t{row} * args.heads + head) * kCachedValues + column;
-      store_piece(to, piece.rounded());
+      bf16* to = absorbed[row] + head * kCachedValues + column;
+      store_piece(to, products[half].rounded());
       if (column < kSharedKeySize) store_piece(to + kLatentSize, shared_parts[half]);
     }
   }
@@ -101,29 +150,63 @@ __device__ void append(const LatentAttentionArgs& args, const Rows& rows, int in
   latent.store(to);
 }
 
-// With few rows it takes only half of the multiprocessors, so that the attention's blocks can start on the others.
-__global__ void __launch_bounds__(kThreads, kAbsorbBlocksPerMultiprocessor)
-    absorb_and_append_kernel(const LatentAttentionArgs args, const Rows rows, bf16* absorbed) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    absorb_and_append_kernel(const LatentAttentionArgs args, const Rows rows, const PerToken<bf16> absorbed) {
   let_next_kernel_start();
-  const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
   const int block = static_cast<int>(blockIdx.x);
-  const int appending_block = block - args.heads * kAbsorbBlocksPerHead;
+  const int appending_block = block - args.heads * kBlocksPerHead;
   if (appending_block < 0) {
-    const int first_column = (block % kAbsorbBlocksPerHead * kWarps + warp) * KeyWeights::kColumns;
-    absorb(args, rows.count, block / kAbsorbBlocksPerHead, first_column, absorbed);
+    const int first_column = (block % kBlocksPerHead * kWarps + warp_index()) * WarpWeights::kOutputs;
+    absorb(args, rows.count, block / kBlocksPerHead, first_column, absorbed);
   } else {
-    append(args, rows, (appending_block * gridDim.y + blockIdx.y) * kWarps + warp);
+    append(args, rows, (appending_block * gridDim.y + blockIdx.y) * kWarps + warp_index());
   }
 }
 
-// A block keeps its weights for many rows, so the grid grows only while all of it can run at once.
-void absorb_and_append(const LatentAttentionArgs& args, const Rows& rows, bf16* absorbed, cudaStream_t stream) {
-  const int absorb_blocks = args.heads * kAbsorbBlocksPerHead;
-  const int append_blocks = ceil_div(rows.count, kWarps);
-  const int room = kAbsorbBlocksPerMultiprocessor * multiprocessor_count() - append_blocks;
-  const int layers = std::clamp(room / absorb_blocks, 1, ceil_div(rows.count, kMmaRows));
-  launch(absorb_and_append_kernel, {dim3(absorb_blocks + ceil_div(append_blocks, layers), layers), kThreads}, stream,
-         args, rows, absorbed);
+// A block computes half of one head's output. Each warp takes a quarter of the latent, and the block sums the quarters.
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    expand_kernel(const LatentAttentionArgs args, const Rows rows, const PerToken<const bf16> latents) {
+  constexpr int kQuarters = kLatentSize / WarpWeights::kInputs;
+  constexpr int kRowPieces = kHeadSize / kBlocksPerHead / kPieceValues;
+  __shared__ Floats quarters[kQuarters][kMmaRows][kRowPieces];
+  let_next_kernel_start();
+  const int head = static_cast<int>(blockIdx.x / kBlocksPerHead);
+  const int block_output = static_cast<int>(blockIdx.x % kBlocksPerHead) * kRowPieces * kPieceValues;
+  const int warp_output = warp_index() / kQuarters * WarpWeights::kOutputs;
+  const int quarter = warp_index() % kQuarters;
+  const int first_input = quarter * WarpWeights::kInputs;
+  const auto weights =
+      WarpWeights::with_outputs_as_rows(expand_row(args, head, kHeadSize + block_output + warp_output) + first_input);
+  const int summed_row = static_cast<int>(threadIdx.x / kRowPieces);
+  const int summed_piece = static_cast<int>(threadIdx.x % kRowPieces);
+  wait_for_earlier_kernels();
+
+  for (int first = blockIdx.y * kMmaRows; first < rows.count; first += gridDim.y * kMmaRows) {
+    const int count = min(rows.count - first, kMmaRows);
+    const bool sums = summed_row < count && rows.rows[first + summed_row].token_count > 0;
+    Floats products[2];
+    weights.multiply({latents[first] + head * kLatentSize + first_input, latents.stride}, count, products);
+    __syncthreads();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = WarpWeights::row(half);
+      if (row < count) quarters[quarter][row][(warp_output + WarpWeights::column()) / kPieceValues] = products[half];
+    }
+    __syncthreads();
+    if (!sums) continue;
+    Floats sum{};
+#pragma unroll
+    for (const auto& part : quarters) sum.add(part[summed_row][summed_piece]);
+    store_piece(args.out[first + summed_row] + head * kHeadSize + block_output + summed_piece * kPieceValues,
+                sum.rounded());
+  }
+}
+
+// The products' grid, with `other_blocks` more. It has further layers, for other rows, while all can run at once.
+dim3 product_grid(int heads, int rows, int other_blocks) {
+  const int room = kBlocksPerMultiprocessor * multiprocessor_count() - other_blocks;
+  const int layers = std::clamp(room / (heads * kBlocksPerHead), 1, ceil_div(rows, kMmaRows));
+  return dim3(heads * kBlocksPerHead + ceil_div(other_blocks, layers), layers);
 }
 
 // A cached token is the key, and its first kLatentSize values are the value.
@@ -151,11 +234,11 @@ struct CachedLatents {
 };
 
 struct Workspace {
-  bf16* absorbed;  // [rows][heads][kCachedValues]
+  PerToken<bf16> latents;  // The absorbed queries, [heads][kCachedValues]; later the results, [heads][kLatentSize].
   Split split;
 
   Workspace(Carver& carver, int heads, int rows)
-      : absorbed(carver.take<bf16>(int64_t{rows} * heads * kCachedValues)),
+      : latents{carver.take<bf16>(int64_t{rows} * heads * kCachedValues), heads * kCachedValues},
         split(Split::carve(carver, heads, 1, kLatentSize, rows, multiprocessor_count())) {}
 };
 
@@ -175,10 +258,13 @@ void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, 
   invariant(rows.count <= args.limits.rows, "the decoding rows are within the step's limits");
   Carver carver(args.workspace);
   const Workspace workspace(carver, args.heads, rows.count);
-  absorb_and_append(args, rows, workspace.absorbed, stream);
   const CachedLatents cache{{args.cache, kCachedValues}, args.cache.arena.page_tokens};
-  launch_decode(cache, workspace.absorbed, rows, workspace.split, args.scale, stream);
-  merge_and_expand(args, rows, workspace.split, stream);
+
+  launch(absorb_and_append_kernel, {product_grid(args.heads, rows.count, ceil_div(rows.count, kWarps)), kThreads},
+         stream, args, rows, workspace.latents);
+  launch_decode(cache, workspace.latents.data, rows, workspace.split, args.scale, stream);
+  merge_parts(workspace.split, rows, workspace.latents, stream);
+  launch(expand_kernel, {product_grid(args.heads, rows.count, 0), kThreads}, stream, args, rows, workspace.latents);
 }
 
 }  // namespace headrace::cuda

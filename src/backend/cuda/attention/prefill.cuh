@@ -218,7 +218,7 @@ struct Prefill {
       for (int half = 0; half < 2; ++half) {
         const int query = warpgroup * kWarpgroupRows + flash.query(half);
         bf16* to = args.out[job.first_token + query] + job.head * Source::kValueSize;
-        flash.for_each_piece(half, [&](int column, uint4 piece) {
+        flash.for_each_piece(half, flash.sum(half), [&](int column, uint4 piece) {
           piece = transpose_in_quad(piece);
           if (query >= job.blank_queries) store_piece(to + column, piece);
         });

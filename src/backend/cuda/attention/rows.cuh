@@ -72,11 +72,13 @@ __device__ inline bf16* cached_token(const KvCache& cache, const Page* pages, in
 inline constexpr int kPieceValues = 8;
 
 __device__ inline uint4 load_piece(const bf16* from) { return *reinterpret_cast<const uint4*>(from); }
-__device__ inline void store_piece(bf16* to, uint4 piece) { *reinterpret_cast<uint4*>(to) = piece; }
+
+// To global memory. The compiler may split a plain assignment into four stores.
+__device__ inline void store_piece(bf16* to, uint4 piece) { __stwb(reinterpret_cast<uint4*>(to), piece); }
 
 // A piece in fp32.
-struct Floats {
-  float values[kPieceValues] = {};
+struct alignas(16) Floats {
+  float values[kPieceValues];
 
   __device__ static Floats of(uint4 piece) {
     const float2 x = unpack_bf16(piece.x);
@@ -96,6 +98,11 @@ struct Floats {
   __device__ uint4 rounded() const {
     return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]), pack_bf16(values[4], values[5]),
             pack_bf16(values[6], values[7])};
+  }
+
+  __device__ void add(const Floats& other, float factor = 1) {
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) values[i] += factor * other.values[i];
   }
 
   __device__ void scale(float factor) {

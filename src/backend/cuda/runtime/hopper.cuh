@@ -64,10 +64,6 @@ __device__ inline int cluster_rank() {
 // By every thread of the cluster that has not exited.
 __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// The same in two halves, ordering no memory but what Mbarrier::publish() covers.
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // The same place in the shared memory of block `rank` of the cluster.
 __device__ inline uint32_t cluster_address(const void* pointer, int rank) {
   uint32_t address = 0;
@@ -111,14 +107,6 @@ class Mbarrier {
  private:
   uint64_t state_;
 };
-
-// Stores to the same place in block `rank` of the cluster, and credits that block's twin of the barrier with 8 bytes.
-__device__ inline void store_in_cluster(float2* pointer, Mbarrier& barrier, int rank, float2 value) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];" ::"r"(
-                   cluster_address(pointer, rank)),
-               "r"(cluster_address(&barrier, rank)), "f"(value.x), "f"(value.y)
-               : "memory");
-}
 
 // What the L2 cache should do with the lines that a copy touches.
 enum class CachePolicy : uint64_t {
@@ -188,11 +176,17 @@ __device__ inline void tma_load_multicast(void* to, const CUtensorMap& map, Mbar
 }
 
 // Copies contiguous bytes. Both addresses and the size are multiples of 16.
-__device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Mbarrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(to)),
-               "l"(from), "r"(bytes), "r"(barrier.address())
-               : "memory");
+__device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Mbarrier& barrier,
+                                 CachePolicy policy = CachePolicy::kNormal) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 }  // namespace headrace::cuda
