@@ -21,32 +21,51 @@ struct Embedding {
   Weight table;  // [vocabulary, hidden]
 };
 
-// Kimi Delta Attention. Each head keeps a state S [value, key] and, for each token:
+// The gated delta rule of Kimi Delta Attention and Gated DeltaNet. Each of `heads` heads keeps a state S [value, key],
+// and head j takes its q and k from key head j / (heads / key_heads). For each token:
 //
 //   q, k, v = silu(causal convolution of query(x), key(x), value(x));   q = l2(q) / sqrt(kHeadSize);   k = l2(k)
-//   g = -exp(decay_log_rate) * softplus(decay_up(decay_down(x)) + decay_bias)      one per key channel, unbounded
-//   S = S diag(exp g);   S += sigmoid(beta(x)) (v - S k) k^T
-//   result = output(head_norm(S q) * sigmoid(gate_up(gate_down(x))))
+//   a = decay(x) + decay_bias                                           one per key channel, or one per head
+//   g = -exp(decay_log_rate) * softplus(a)                              or lower_bound * sigmoid(exp(decay_log_rate) *
+//   a) S = S diag(exp g);   S += sigmoid(beta(x)) (v - S k) k^T result = output(head_norm(S q) *
+//   gate_activation(gate(x)))
 struct DeltaRule {
-  static constexpr int kHeadSize = 128;  // Of keys and values, and the rank of the decay's and the gate's projections.
+  static constexpr int kHeadSize = 128;  // Of keys and values, and the rank of a LowRank.
   static constexpr int kFilterTaps = 4;  // The last tap meets the current token.
+
+  // up(down(x))
+  struct LowRank {
+    Weight down;  // [kHeadSize, hidden]
+    Weight up;    // [heads * kHeadSize, kHeadSize], never quantised
+  };
+  struct ChannelDecay {
+    LowRank projection;
+    std::optional<float> lower_bound;  // Negative. Without it, g is unbounded.
+  };
+  struct HeadDecay {
+    Weight projection;  // [heads, hidden]
+  };
+  enum class GateActivation : uint8_t { kSigmoid, kSilu };
 
   RmsNorm norm;
   int heads = 0;
-  Weight query, key, value;                       // [heads * kHeadSize, hidden]
-  Weight query_filter, key_filter, value_filter;  // [heads * kHeadSize, kFilterTaps]
-  Weight decay_down, gate_down;                   // [kHeadSize, hidden]
-  Weight decay_up, gate_up;                       // [heads * kHeadSize, kHeadSize], never quantised
-  Weight decay_bias;                              // [heads * kHeadSize]
-  Weight decay_log_rate;                          // [heads]
-  Weight beta;                                    // [heads, hidden]
-  RmsNorm head_norm;                              // [kHeadSize]
-  Weight output;                                  // [hidden, heads * kHeadSize]
+  int key_heads = 0;                              // Divides `heads`.
+  Weight query, key;                              // [key_heads * kHeadSize, hidden]
+  Weight value;                                   // [heads * kHeadSize, hidden]
+  Weight query_filter, key_filter, value_filter;  // [the projection's rows, kFilterTaps]
+  std::variant<ChannelDecay, HeadDecay> decay;
+  Weight decay_bias;                   // [heads * kHeadSize] or [heads], like the decay
+  Weight decay_log_rate;               // [heads]
+  Weight beta;                         // [heads, hidden]
+  std::variant<LowRank, Weight> gate;  // A full matrix is [heads * kHeadSize, hidden].
+  GateActivation gate_activation = GateActivation::kSigmoid;
+  RmsNorm head_norm;  // [kHeadSize]
+  Weight output;      // [hidden, heads * kHeadSize]
 
   // A sequence's state is S in fp32, [heads][value][key], and then the convolution's last inputs in the cache's type,
   // [kFilterTaps - 1][query | key | value], oldest first.
   int64_t state_values() const { return int64_t{heads} * kHeadSize * kHeadSize; }
-  int64_t window_values() const { return int64_t{kFilterTaps - 1} * 3 * heads * kHeadSize; }
+  int64_t window_values() const { return int64_t{kFilterTaps - 1} * (2 * key_heads + heads) * kHeadSize; }
 };
 
 // Multi-head latent attention without positions:
@@ -71,18 +90,20 @@ struct LatentAttention {
   static constexpr int cached_values() { return kLatentSize + kSharedKeySize; }
 };
 
-// Grouped-query attention. Queries and keys are normalised per head if the norms exist, and then rotated: channels i
-// and i + head_size / 2 turn by the angle position * frequencies[i].
+// Grouped-query attention. Queries and keys are normalised per head if the norms exist, and then rotated: with n
+// frequencies, channels i and i + n turn by the angle position * frequencies[i], and those from 2n on stay as they are.
+// With a gate, the heads' results are multiplied by sigmoid(gate(x)) before `output`.
 struct GroupedAttention {
   RmsNorm norm;
   int heads = 0;
   int kv_heads = 0;
   int head_size = 0;
   float scale = 0;
-  Weight query;       // [heads * head_size, hidden]
-  Weight key, value;  // [kv_heads * head_size, hidden]
+  Weight query;                // [heads * head_size, hidden]
+  Weight key, value;           // [kv_heads * head_size, hidden]
+  std::optional<Weight> gate;  // [heads * head_size, hidden]
   std::optional<RmsNorm> query_norm, key_norm;
-  std::vector<float> frequencies;  // [head_size / 2]
+  std::vector<float> frequencies;  // At most head_size / 2.
   Weight output;                   // [hidden, heads * head_size]
 
   // Each token caches its keys, head after head, and then its values.
@@ -100,19 +121,24 @@ struct FeedForward {
   GatedMlp mlp;
 };
 
-// A mixture of experts behind a sigmoid router:
+// A mixture of experts:
 //
-//   s = sigmoid(router(x)) in fp32;   picked = the `active` largest of s + selection_bias, lower index first on a tie
-//   result = shared(x) + sum over picked of scale * s_e / (renormalize ? sum of picked s + 1e-20 : 1) * routed_e(x)
+//   s = scoring(router(x)) in fp32;   picked = the `active` largest of s + selection_bias, lower index first on a tie
+//   result = sum over picked of scale * s_e / (renormalize ? sum of picked s + 1e-20 : 1) * routed_e(x)
+//            + sigmoid(shared_gate(x)) * shared(x)
 struct Experts {
+  enum class Scoring : uint8_t { kSigmoid, kSoftmax };
+
   RmsNorm norm;
-  Weight router;          // [routed.size(), hidden], never quantised
-  Weight selection_bias;  // [routed.size()]
+  Weight router;  // [routed.size(), hidden], never quantised
+  Scoring scoring = Scoring::kSigmoid;
+  std::optional<Weight> selection_bias;  // [routed.size()], only with kSigmoid
   int active = 0;
   float scale = 1;
   bool renormalize = true;
   std::vector<GatedMlp> routed;
-  std::optional<GatedMlp> shared;  // As wide as a routed expert.
+  std::optional<GatedMlp> shared;     // As wide as a routed expert.
+  std::optional<Weight> shared_gate;  // [1, hidden], never quantised. Without it, the shared expert has weight 1.
 };
 
 // Ends the residual stream.

@@ -5,13 +5,17 @@ namespace {
 
 void append(WeightList& list, const WeightList& more) { list.insert(list.end(), more.begin(), more.end()); }
 
+WeightList list_weights(const Weight& weight) { return {&weight}; }
+WeightList list_weights(const DeltaRule::LowRank& pair) { return {&pair.down, &pair.up}; }
+
 WeightList list_weights(const DeltaRule& block) {
-  return {&block.norm.weight,    &block.query,        &block.key,
-          &block.value,          &block.query_filter, &block.key_filter,
-          &block.value_filter,   &block.decay_down,   &block.gate_down,
-          &block.decay_up,       &block.gate_up,      &block.decay_bias,
-          &block.decay_log_rate, &block.beta,         &block.head_norm.weight,
-          &block.output};
+  WeightList list = {
+      &block.norm.weight,      &block.query,        &block.key,        &block.value,          &block.query_filter,
+      &block.key_filter,       &block.value_filter, &block.decay_bias, &block.decay_log_rate, &block.beta,
+      &block.head_norm.weight, &block.output};
+  append(list, std::visit([](const auto& decay) { return list_weights(decay.projection); }, block.decay));
+  append(list, std::visit([](const auto& gate) { return list_weights(gate); }, block.gate));
+  return list;
 }
 
 WeightList list_weights(const LatentAttention& block) {
@@ -20,6 +24,7 @@ WeightList list_weights(const LatentAttention& block) {
 
 WeightList list_weights(const GroupedAttention& block) {
   WeightList list = {&block.norm.weight, &block.query, &block.key, &block.value, &block.output};
+  if (block.gate) list.push_back(&*block.gate);
   if (block.query_norm) list.push_back(&block.query_norm->weight);
   if (block.key_norm) list.push_back(&block.key_norm->weight);
   return list;
@@ -32,7 +37,9 @@ WeightList list_weights(const FeedForward& block) {
 }
 
 WeightList list_weights(const Experts& block) {
-  WeightList list = {&block.norm.weight, &block.router, &block.selection_bias};
+  WeightList list = {&block.norm.weight, &block.router};
+  if (block.selection_bias) list.push_back(&*block.selection_bias);
+  if (block.shared_gate) list.push_back(&*block.shared_gate);
   for (const GatedMlp& expert : block.routed) append(list, weights_of(expert));
   if (block.shared) append(list, weights_of(*block.shared));
   return list;

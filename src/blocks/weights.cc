@@ -28,6 +28,18 @@ void widen(const std::byte* data, int64_t count, float* out) {
   }
 }
 
+void to_floats(DType dtype, const std::byte* data, int64_t count, float* out) {
+  switch (dtype) {
+    case DType::kFloat32:
+      std::memcpy(out, data, count * sizeof(float));
+      return;
+    case DType::kBFloat16:
+      return widen<from_bfloat16>(data, count, out);
+    case DType::kFloat16:
+      return widen<from_float16>(data, count, out);
+  }
+}
+
 }  // namespace
 
 void read_floats(const Weight& weight, int64_t first, int64_t count, float* out) {
@@ -38,16 +50,14 @@ void read_floats(const Weight& weight, int64_t first, int64_t count, float* out)
     return;
   }
   const auto& stored = std::get<StoredValues>(weight.values);
-  const std::byte* data = stored.data + first * size_of(stored.dtype);
-  switch (stored.dtype) {
-    case DType::kFloat32:
-      std::memcpy(out, data, count * sizeof(float));
-      return;
-    case DType::kBFloat16:
-      return widen<from_bfloat16>(data, count, out);
-    case DType::kFloat16:
-      return widen<from_float16>(data, count, out);
-  }
+  float* next = out;
+  stored.for_each_piece(first, count, [&](std::span<const std::byte> piece) {
+    const int64_t length = std::ssize(piece) / size_of(stored.dtype);
+    to_floats(stored.dtype, piece.data(), length, next);
+    next += length;
+  });
+  if (stored.offset == 0) return;
+  for (float& value : std::span(out, count)) value += stored.offset;
 }
 
 }  // namespace headrace

@@ -1,8 +1,10 @@
 // Weights as a block declares them: where the values come from, and the format that a back end keeps them in.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <variant>
 
@@ -35,6 +37,20 @@ constexpr int size_of(WeightFormat format) {
 struct StoredValues {
   DType dtype;
   const std::byte* data;
+  // A weight that is interleaved with others lies in runs of `run` values, whose starts are `stride` values apart.
+  int64_t run = INT64_MAX;
+  int64_t stride = 0;
+  float offset = 0;  // Added to each value, for norms that are stored as differences from one. Only vectors have it.
+
+  // Calls `visit` with the bytes of the values [first, first + count), in order and in as few pieces as they lie in.
+  template <typename Visit>
+  void for_each_piece(int64_t first, int64_t count, Visit visit) const {
+    for (const int64_t end = first + count; first < end;) {
+      const int64_t length = std::min(end - first, run - first % run);
+      visit(std::span(data + (first / run * stride + first % run) * size_of(dtype), length * size_of(dtype)));
+      first += length;
+    }
+  }
 };
 
 // `--load-format dummy`: values that are uniform in center +- spread, and the same on every back end.

@@ -85,22 +85,26 @@ DeltaRule delta_rule(const Config& config, const WeightSource& layer) {
       config.section("linear_attn_config").integer("num_heads", 1, kMaxHeads, config.find<int>("linear_num_heads"));
   const int width = heads * kSize;
   const WeightSource mixer = layer / "self_attn";
+  const auto low_rank = [&](std::string_view down, std::string_view up) {
+    return DeltaRule::LowRank{mixer.input(down, kSize, Split::kReplicated),
+                              mixer.exact(up, width, kSize, Split::kRows)};
+  };
   return {
       .norm = layer.norm("input_layernorm"),
       .heads = heads,
+      .key_heads = heads,
       .query = mixer.input("q_proj", width),
       .key = mixer.input("k_proj", width),
       .value = mixer.input("v_proj", width),
       .query_filter = mixer.filter("q_conv1d", width, DeltaRule::kFilterTaps),
       .key_filter = mixer.filter("k_conv1d", width, DeltaRule::kFilterTaps),
       .value_filter = mixer.filter("v_conv1d", width, DeltaRule::kFilterTaps),
-      .decay_down = mixer.input("f_a_proj", kSize, Split::kReplicated),
-      .gate_down = mixer.input("g_a_proj", kSize, Split::kReplicated),
-      .decay_up = mixer.exact("f_b_proj", width, kSize, Split::kRows),
-      .gate_up = mixer.exact("g_b_proj", width, kSize, Split::kRows),
+      .decay = DeltaRule::ChannelDecay{low_rank("f_a_proj", "f_b_proj"), std::nullopt},
       .decay_bias = mixer.vector("dt_bias", {width}, Split::kColumns, kDummyDecayBias),
       .decay_log_rate = mixer.vector("A_log", {1, 1, heads, 1}, Split::kColumns, kDummyDecayLogRate),
       .beta = mixer.input("b_proj", heads),
+      .gate = low_rank("g_a_proj", "g_b_proj"),
+      .gate_activation = DeltaRule::GateActivation::kSigmoid,
       .head_norm = mixer.norm("o_norm", kSize),
       .output = mixer.output("o_proj", width),
   };
@@ -145,6 +149,7 @@ Experts experts(const Config& config, const WeightSource& layer) {
   return {
       .norm = layer.norm("post_attention_layernorm"),
       .router = mixture.exact("gate", count, layer.trunk().hidden_size, Split::kReplicated),
+      .scoring = Experts::Scoring::kSigmoid,
       .selection_bias =
           mixture.vector("gate.e_score_correction_bias", {count}, Split::kReplicated, kDummySelectionBias),
       .active = config.integer("num_experts_per_token", 1, count),

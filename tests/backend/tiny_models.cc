@@ -42,19 +42,18 @@ class Builder {
     const auto filter = [&] { return weight(width, DeltaRule::kFilterTaps, WeightFormat::kFloat32, 0, 0.8F); };
     return {.norm = norm(hidden_),
             .heads = heads,
+            .key_heads = heads,
             .query = matrix(width, hidden_),
             .key = matrix(width, hidden_),
             .value = matrix(width, hidden_),
             .query_filter = filter(),
             .key_filter = filter(),
             .value_filter = filter(),
-            .decay_down = matrix(kSize, hidden_),
-            .gate_down = matrix(kSize, hidden_),
-            .decay_up = unquantized(width, kSize),
-            .gate_up = unquantized(width, kSize),
+            .decay = DeltaRule::ChannelDecay{{matrix(kSize, hidden_), unquantized(width, kSize)}},
             .decay_bias = vector(width, -3, 4),  // From a memory of hundreds of tokens to almost none.
             .decay_log_rate = vector(heads, 0, 1),
             .beta = matrix(heads, hidden_),
+            .gate = DeltaRule::LowRank{matrix(kSize, hidden_), unquantized(width, kSize)},
             .head_norm = norm(kSize),
             .output = matrix(hidden_, width)};
   }

@@ -34,6 +34,17 @@ TEST(ReadFloats, WidensEveryStoredType) {
               ElementsAre(0, 1, -3.140625F, 65504, 0x1p-24F, -0x3FFp-24F, -INFINITY, testing::IsNan()));
 }
 
+TEST(ReadFloats, GathersInterleavedRunsAndAddsTheOffset) {
+  const std::array<float, 8> stored = {0, 1, -1, 2, 3, -1, 4, 5};
+  Weight weight;
+  weight.rows = 1;
+  weight.cols = 6;
+  weight.values = StoredValues{DType::kFloat32, reinterpret_cast<const std::byte*>(stored.data()), 2, 3, 10};
+  std::array<float, 4> floats{};
+  read_floats(weight, 1, 4, floats.data());
+  EXPECT_THAT(floats, ElementsAre(11, 12, 13, 14));
+}
+
 TEST(ReadFloats, RandomValuesDependOnlyOnTheirIndex) {
   const RandomValues random{.seed = 7, .center = 1, .spread = 0.5F};
   Weight weight;
@@ -56,7 +67,7 @@ TEST(ResidentBytes, CountsPartialScaleBlocks) {
 
 Model hybrid(int delta_rules, int attentions, DType dtype) {
   DeltaRule rule;
-  rule.heads = 32;
+  rule.heads = rule.key_heads = 32;
   Model model;
   model.dtype = dtype;
   model.max_positions = 1000;

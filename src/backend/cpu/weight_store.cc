@@ -62,8 +62,9 @@ void pack_block(const Band& band, int first, int end, const Matrix& matrix, Enco
     const int output = band.first_output + row;
     T* panel = matrix.panel<T>(output / kPanelWidth);
     const float* values = band.values[row];
-    for (int input = first; input < end; ++input)
+    for (int input = first; input < end; ++input) {
       panel[panel_index<T>(input, output % kPanelWidth)] = encode(values[input]);
+    }
   }
 }
 
@@ -100,8 +101,7 @@ void pack_band(const Band& band, const Matrix& matrix) {
 
 void release_source(const Weight& weight, Slice slice) {
   if (const auto* stored = std::get_if<StoredValues>(&weight.values)) {
-    const size_t row_bytes = static_cast<size_t>(weight.cols) * size_of(stored->dtype);
-    release_mapped({stored->data + slice.first_row * row_bytes, slice.rows * row_bytes});
+    stored->for_each_piece(int64_t{slice.first_row} * weight.cols, int64_t{slice.rows} * weight.cols, release_mapped);
   }
 }
 

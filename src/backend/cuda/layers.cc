@@ -16,13 +16,14 @@ class Placer {
   Norm place(const RmsNorm& norm) { return {store_.floats({&norm.weight}), norm.epsilon}; }
 
   Mixer place(const DeltaRule& block) {
+    const DeltaRule::LowRank& decay = std::get<DeltaRule::ChannelDecay>(block.decay).projection;
+    const auto& gate = std::get<DeltaRule::LowRank>(block.gate);
     return {
-        .input =
-            store_.matrix({&block.query, &block.key, &block.value, &block.decay_down, &block.gate_down, &block.beta}),
+        .input = store_.matrix({&block.query, &block.key, &block.value, &decay.down, &gate.down, &block.beta}),
         .args = DeltaRuleArgs{.heads = block.heads,
                               .filters = store_.floats({&block.query_filter, &block.key_filter, &block.value_filter}),
-                              .decay_up = static_cast<const bf16*>(store_.matrix({&block.decay_up}).data),
-                              .gate_up = static_cast<const bf16*>(store_.matrix({&block.gate_up}).data),
+                              .decay_up = static_cast<const bf16*>(store_.matrix({&decay.up}).data),
+                              .gate_up = static_cast<const bf16*>(store_.matrix({&gate.up}).data),
                               .decay_bias = store_.floats({&block.decay_bias}),
                               .decay_log_rate = store_.floats({&block.decay_log_rate}),
                               .head_norm = place(block.head_norm),
@@ -82,12 +83,17 @@ class Placer {
     mlps.reserve(routed + 1);
     for (const GatedMlp& mlp : block.routed) mlps.push_back(&mlp);
     if (block.shared) mlps.push_back(&*block.shared);
-    return {.router = store_.matrix({&block.router}),
-            .selection_bias = store_.floats({&block.selection_bias}),
+    WeightStore::Parts router = {&block.router};
+    if (block.shared_gate) router.push_back(&*block.shared_gate);
+    return {.router = store_.matrix(router),
+            .selection_bias = block.selection_bias ? store_.floats({&*block.selection_bias})
+                                                   : store_.floats(std::vector<float>(routed)),
             .routed = routed,
             .active = block.active,
             .scale = block.scale,
             .renormalize = block.renormalize,
+            .softmax = block.scoring == Experts::Scoring::kSoftmax,
+            .has_shared_gate = block.shared_gate.has_value(),
             .mlps = stack(mlps)};
   }
 

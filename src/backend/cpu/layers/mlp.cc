@@ -55,7 +55,8 @@ class ExpertsLayer final : public Layer {
       : Layer(block.norm),
         block_(block),
         router_(block.router, setup),
-        selection_bias_(read_vector(block.selection_bias)),
+        selection_bias_(block.selection_bias ? read_vector(*block.selection_bias)
+                                             : std::vector<float>(block.routed.size())),
         first_expert_(setup.routed_experts),
         picks_(setup.max_tokens * block.active),
         grouped_tokens_(picks_.size()),

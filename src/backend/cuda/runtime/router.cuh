@@ -1,4 +1,4 @@
-// The sigmoid router's choice of experts for one token.
+// The router's choice of experts for one token.
 #pragma once
 
 #include "backend/cuda/runtime/math.cuh"
@@ -11,17 +11,32 @@ struct Pick {
   float weight;
 };
 
+// For a whole warp, whose first lane has the largest logit. The softmax's denominator is left out where renormalising
+// would cancel it.
+__device__ inline float softmax_score(const ExpertWeights& experts, const float* logits, float logit) {
+  const float largest = __shfl_sync(kAllLanes, logit, 0);
+  const float score = __expf(logit - largest);
+  if (experts.renormalize) return score;
+  float total = 0;
+  for (int expert = threadIdx.x % kWarpSize; expert < experts.routed; expert += kWarpSize) {
+    total += __expf(logits[expert] - largest);
+  }
+  return score / warp_sum(total);
+}
+
 // Called by a whole warp with one token's router logits. Lane i < experts.picks() gets the i-th pick; the shared expert
 // comes last. The picks are distinct and valid whatever the logits' bits. kPerLane * 32 is at least experts.routed.
 template <int kPerLane>
 __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* logits) {
   const int lane = threadIdx.x % kWarpSize;
+  const auto merit = [&](int expert) {  // A softmax keeps the order of its logits.
+    return experts.softmax ? logits[expert] : sigmoid(logits[expert]) + experts.selection_bias[expert];
+  };
   uint32_t keys[kPerLane];  // 0 is an expert that is taken or does not exist.
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarpSize + lane;
-    keys[i] =
-        expert < experts.routed ? max(ordered_key(sigmoid(logits[expert]) + experts.selection_bias[expert]), 1U) : 0;
+    keys[i] = expert < experts.routed ? max(ordered_key(merit(expert)), 1U) : 0;
   }
 
   Pick pick{experts.routed, 0.0F};
@@ -42,9 +57,11 @@ __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* l
   }
 
   const bool is_routed = lane < experts.active;
-  const float score = is_routed ? sigmoid(logits[pick.expert]) : 0.0F;
-  const float total = experts.renormalize ? warp_sum(score) + 1e-20F : 1.0F;
-  pick.weight = is_routed ? experts.scale * score / total : 1.0F;
+  const bool is_gated = lane == experts.active && experts.has_shared_gate;
+  const float logit = is_routed || is_gated ? logits[is_gated ? experts.shared_gate_row() : pick.expert] : 0.0F;
+  const float score = experts.softmax ? softmax_score(experts, logits, logit) : sigmoid(logit);
+  const float total = experts.renormalize ? warp_sum(is_routed ? score : 0.0F) + 1e-20F : 1.0F;
+  pick.weight = is_routed ? experts.scale * score / total : is_gated ? sigmoid(logit) : 1.0F;
   return pick;
 }
 

@@ -42,15 +42,18 @@ inline constexpr int kMaxActiveExperts = 16;
 
 // As headrace::Experts describes them.
 struct ExpertWeights {
-  Matrix router;  // BF16
-  const float* selection_bias = nullptr;
+  Matrix router;  // BF16. The shared expert's gate, if there is one, is stacked after the routed experts' rows.
+  const float* selection_bias = nullptr;  // Zeros if the block has none.
   int routed = 0;
   int active = 0;
   float scale = 1;
   bool renormalize = true;
-  Mlp mlps;  // The routed experts and then, if there is one, the shared expert, which every token gets with weight 1.
+  bool softmax = false;  // Or else sigmoid.
+  bool has_shared_gate = false;
+  Mlp mlps;  // The routed experts and then, if there is one, the shared expert, which every token gets.
 
   HEADRACE_PORTABLE bool has_shared() const { return mlps.down.groups > routed; }
+  HEADRACE_PORTABLE int shared_gate_row() const { return round_up(routed, kScaleBlock); }
   HEADRACE_PORTABLE int picks() const { return active + (has_shared() ? 1 : 0); }
 };
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cstring>
 #include <future>
 #include <thread>
 
@@ -38,7 +37,8 @@ class WeightStore::Uploader {
     if (const auto* stored = std::get_if<StoredValues>(&weight.values)) {
       const size_t bytes = slab.size() * size_of(stored->dtype);
       finish();
-      std::memcpy(host_.get(), stored->data + first * size_of(stored->dtype), bytes);
+      std::byte* next = host_.get();
+      stored->for_each_piece(first, slab.size(), [&](auto piece) { next = std::ranges::copy(piece, next).out; });
       check(cudaMemcpyAsync(device_.get(), host_.get(), bytes, cudaMemcpyHostToDevice, stream_.get()));
       conversion.stored = device_.get();
       conversion.stored_dtype = stored->dtype;
