@@ -1,1 +1,3 @@
-headrace_library(cuda_delta_rule SOURCES decode.cu finish.cu prefill.cu prepare.cu recur.cu PUBLIC headrace_cuda_runtime)
+headrace_library(cuda_delta_rule
+  SOURCES decode_few.cu decode_many.cu delta_rule.cu finish.cu prepare.cu recur.cu
+  PUBLIC headrace_cuda_runtime)

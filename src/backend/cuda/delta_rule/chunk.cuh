@@ -35,14 +35,22 @@ inline constexpr int kGroups = kHeadSize / kGroupChannels;
 // k_t a(start, t], q_t a(start, t] and k_s a(s, end].
 enum Decayed { kKeySinceStart, kQuerySinceStart, kKeyUntilEnd, kDecayedKinds };
 
+// [t][s]: from u to o, and from v - S k to u.
+enum TokenMatrix { kScores, kSolution };
+
 // What every value's recurrence needs.
 struct Transition {
-  uint4 decayed[kHeadSize / kLaneChannels][kDecayedKinds][2][kPairs];  // BF16 blocks of 8 tokens by 8 channels.
-  uint4 solution[kWarpSize];  // From v - S k to u: BF16 [t][s], as the B fragments of the even and the odd t.
-  uint4 scores[kWarpSize];    // From u to o, likewise.
-  float decay[kHeadSize];     // a(start, end]
+  OperandBlock decayed[kGroups][kDecayedKinds][2];  // The even tokens, and the odd.
+  OperandBlock token_matrices[2];                   // The rows of the even and of the odd t.
+  float decay[kHeadSize];                           // a(start, end]
   float key_scales[2][kPairs];
   float query_scales[2][kPairs];
+
+  // The lane's two entries of a matrix, for the even or odd t and the even or odd s: one register of a B fragment.
+  __device__ uint32_t& entries(TokenMatrix matrix, int t, int s) {
+    uint4& piece = token_matrices[t].at(threadIdx.x % kWarpSize / 4, 2 * matrix + s);
+    return reinterpret_cast<uint32_t*>(&piece)[threadIdx.x % 4];
+  }
 };
 
 // Half of a head's values by the chunk's tokens, as four warps' BF16 A fragments. See channel_of() for the order.
@@ -135,12 +143,9 @@ __device__ inline void add_dot_products(float (&tile)[4], uint4 even_row, uint4 
 class UpProjection {
  public:
   // By the whole block, which must then synchronise.
-  template <int kThreads>
   __device__ void load(const bf16* weights, int head) {
     const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-    for (int first = 0; first < kTiles; first += kThreads / kWarpSize) {
-      const int tile = first + threadIdx.x / kWarpSize;
+    for (int tile = threadIdx.x / kWarpSize; tile < kTiles; tile += blockDim.x / kWarpSize) {
       const auto row = RankFragment::load(weights + (head * kHeadSize + channel_of(tile, lane / 4)) * kHeadSize);
 #pragma unroll
       for (int i = 0; i < RankFragment::kPieces; ++i) pieces_[tile][i][lane] = row.pieces[i];

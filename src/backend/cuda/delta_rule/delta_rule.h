@@ -28,10 +28,10 @@ struct DeltaRuleArgs {
 
 size_t delta_rule_workspace_bytes(int heads, const StepLimits& limits);
 
-// Advances each live row by its one token. Can be captured in a graph.
+// Advances each live row by its one token. Can be captured in a graph, and needs no workspace.
 void delta_rule_decode(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
 
-// Advances each row by its tokens, of which it has at least one.
+// Advances each row by its tokens, of which it has at least one. The rows are in the order of their tokens.
 void delta_rule_prefill(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
 
 }  // namespace headrace::cuda

@@ -55,7 +55,7 @@ __device__ void finish_chunk(const DeltaRuleArgs& args, const Chunk& chunk, cons
   load_outputs(record, outputs);
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    scales[t] *= rsqrtf(scales[t] * scales[t] * mean_square(outputs, t) + args.head_norm.epsilon);
+    scales[t] *= fast_rsqrt(scales[t] * scales[t] * mean_square(outputs, t) + args.head_norm.epsilon);
   }
 
 #pragma unroll
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   __shared__ Shared shared;
   let_next_kernel_start();
   const int head = blockIdx.x;
-  shared.gate_up.load<kThreads>(args.gate_up, head);
+  shared.gate_up.load(args.gate_up, head);
   if (threadIdx.x < kHeadSize) shared.norm_weight[threadIdx.x] = args.head_norm.weight[threadIdx.x];
   __syncthreads();
   wait_for_earlier_kernels();

@@ -9,7 +9,22 @@ namespace headrace::cuda::delta_rule {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ inline void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+// The shuffle shows the compiler that the whole warp branches alike on it.
+__device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+__device__ inline void bulk_prefetch_to_l2(const void* pointer, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+}
+
+// From global to shared memory, in the background; or zeros, without a read. The whole line is brought into L2.
+__device__ inline void start_copy(uint4& to, const void* from, bool zeros = false) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(&to)), "l"(from),
+               "r"(zeros ? 0 : 16)
+               : "memory");
+}
+
+// Until this thread's start_copy() calls have landed.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Transposes the 8 x 8 matrix of which each quad holds a row, two 16-bit elements to a lane.
 __device__ inline uint32_t transpose_8x8(uint32_t fragment) {
@@ -59,25 +74,38 @@ __device__ inline void bulk_copy(T& to, const T& from, Barrier& barrier) {
                : "memory");
 }
 
+// The two halves of a barrier over the cluster. Arriving publishes new Barriers, but no other writes.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Stores into the `to` of the cluster's block `rank`, and counts the bytes on that block's `barrier`.
-__device__ inline void send(int rank, float4& to, float4 value, Barrier& barrier) {
+__device__ inline void send(int rank, float2& to, float2 value, Barrier& barrier) {
   asm volatile(
       "{ .reg .b32 to, barrier;\n"
       "mapa.shared::cluster.u32 to, %0, %2;\n"
       "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [barrier]; }" ::"r"(
           shared_address(&to)),
-      "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
       : "memory");
 }
 
-// Describes a warpgroup product's B operand: unswizzled 8 x 8 blocks of 128 bytes, this many bytes apart along K and N.
-__device__ inline uint64_t describe_operand(const void* first_block, uint32_t k_stride, uint32_t n_stride) {
-  return (shared_address(first_block) & 0x3FFFF) >> 4 | k_stride >> 4 << 16 | uint64_t{n_stride >> 4} << 32;
-}
+// The unit of a warpgroup product's B operand: 8 rows of 32 BF16 values, in the 64-byte swizzle. In shared memory it
+// must start at a multiple of its size.
+class OperandBlock {
+ public:
+  __device__ uint4& at(int row, int piece) { return pieces_[row][piece ^ (row / 2)]; }
+
+  // Describes the operand that starts here. Its next 8 rows are the next block, and its rows go on `stride` bytes
+  // later.
+  __device__ uint64_t describe(uint32_t stride) const {
+    constexpr uint64_t kSwizzle64 = uint64_t{2} << 62;
+    return (shared_address(this) & 0x3FFFF) >> 4 | stride >> 4 << 16 | sizeof(OperandBlock) >> 4 << 32 | kSwizzle64;
+  }
+
+ private:
+  uint4 pieces_[8][4];
+};
 
 // Keeps the compiler from moving work on these registers across the warpgroup instructions on either side.
 template <int kTiles>
@@ -97,7 +125,7 @@ __device__ inline void warpgroup_wait() { asm volatile("wgmma.wait_group.sync.al
 #define HEADRACE_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define HEADRACE_FOUR_TILES(i) HEADRACE_TILE(i), HEADRACE_TILE(i + 1), HEADRACE_TILE(i + 2), HEADRACE_TILE(i + 3)
 
-// d[64 x 32] += a[64 x 16] b[16 x 32], where the 16-byte rows of b's blocks run along K.
+// d[64 x 32] += a[64 x 16] b[16 x 32], where the rows of b's blocks run along K.
 __device__ inline void warpgroup_mma(float (&d)[4][4], const uint32_t (&a)[4], uint64_t b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
@@ -107,7 +135,16 @@ __device__ inline void warpgroup_mma(float (&d)[4][4], const uint32_t (&a)[4], u
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-// d[64 x 128] += a[64 x 16] b[16 x 128], where the 16-byte rows of b's blocks run along N.
+// The same for d[64 x 16].
+__device__ inline void warpgroup_mma(float (&d)[2][4], const uint32_t (&a)[4], uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+      "{%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
+      : HEADRACE_TILE(0), HEADRACE_TILE(1)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// d[64 x 128] += a[64 x 16] b[16 x 128], where the rows of b's blocks run along N.
 __device__ inline void warpgroup_mma_transposed(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "

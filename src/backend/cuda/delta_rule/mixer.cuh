@@ -62,14 +62,22 @@ __device__ inline float fast_reciprocal(float x) {
   return x;
 }
 
+__device__ inline float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 inline constexpr float kLog2E = 1.44269504F;
 
 __device__ inline float fast_sigmoid(float x) { return fast_reciprocal(1.0F + fast_exp2(-kLog2E * x)); }
 
-// The inputs are oldest first.
-__device__ inline float convolve(float4 filter, float first, float second, float third, float current) {
-  const float sum = filter.x * first + filter.y * second + filter.z * third + filter.w * current;
-  return sum * fast_sigmoid(sum);
+__device__ inline float decay_rate(const DeltaRuleArgs& args, int head) {
+  return fast_exp2(kLog2E * args.decay_log_rate[head]);
 }
 
 // exp(-rate * softplus(x)), in [0, 1]. The logarithm's error is absolute, which would swamp the slowest decays, so
@@ -81,8 +89,8 @@ __device__ inline float decay_factor(float x, float rate) {
 }
 
 // What normalises a key or a query, given the sum of its squares.
-__device__ inline float key_scale(float squares) { return rsqrtf(squares + 1e-6F); }
-__device__ inline float query_scale(float squares) { return rsqrtf((squares + 1e-6F) * kHeadSize); }
+__device__ inline float key_scale(float squares) { return fast_rsqrt(squares + 1e-6F); }
+__device__ inline float query_scale(float squares) { return fast_rsqrt((squares + 1e-6F) * kHeadSize); }
 
 // A quarter of a low-rank vector, or of a row of its up projection: what one lane of a quad gives to the tensor core.
 // The order of the terms of a dot product is free, so each lane takes whole 16-byte pieces.

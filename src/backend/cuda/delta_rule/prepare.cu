@@ -4,64 +4,147 @@
 namespace headrace::cuda::delta_rule {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kBlocksPerMultiprocessor = 2;
 
 // [t][s] in the order of time, padded against bank conflicts.
 using Triangle = float[kChunkTokens][kChunkTokens + 4];
 
-struct alignas(16) Shared {
-  UpProjection decay_up;
-  float4 filters[kParts][kGroups][kLaneChannels][4];  // The quad's lanes come last, and so meet different banks.
-  float decay_bias[kHeadSize];
-  Triangle triangles[kWarps];
+__device__ unsigned own_pair() { return threadIdx.x % kWarpSize / 4; }
+__device__ unsigned quad_lane() { return threadIdx.x % 4; }
+
+// A group's inputs to the convolution: the three tokens before the chunk, and then its own.
+class GroupInputs {
+ public:
+  // The lane's channels of the token `offset` after the first that its pair's convolution reads.
+  __device__ uint4& of_pair(int part, int offset) {
+    return runs_[part][offset % 2][own_pair() + offset / 2][quad_lane()];
+  }
+
+  __device__ uint4& before_chunk(int part, int token) { return runs_[part][token % 2][token / 2][quad_lane()]; }
+
+ private:
+  uint4 runs_[kParts][2][ceil_div(kWindowTokens + kChunkTokens, 2)][4];  // Even and odd apart, against bank conflicts.
 };
 
-__device__ int own_pair() { return threadIdx.x % kWarpSize / 4; }
-__device__ int quad_lane() { return threadIdx.x % 4; }
+// A warp's own shared memory. One group's inputs arrive while it works on the other's.
+struct Scratch {
+  GroupInputs inputs[2];
+  uint4 decay_down[2][RankFragment::kPieces][kWarpSize];
+  uint4 beta_logits[2][kPairs];  // Of eight heads.
+  Triangle triangle;
 
-// The tokens that the convolution of a quad's pair reads, from the step or from the row's window.
-class ConvolutionInputs {
- public:
-  static constexpr int kTokens = kWindowTokens + 2;
-
-  __device__ ConvolutionInputs(const DeltaRuleArgs& args, const Rows& rows, const Chunk& chunk) {
-    const StatePage page(args, rows, chunk.first == 0 ? chunk.row->read_state : DeviceRow::kNoState);
+  __device__ RankFragment own_decay_down(int t) const {
+    RankFragment fragment;
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const int index = 2 * own_pair() - kWindowTokens + i;
-      if (i >= kWindowTokens || chunk.first + index >= 0) {
-        tokens_[i] = args.projected[chunk.token(index)];
-      } else {
-        tokens_[i] = page ? page.window(kWindowTokens + index) : nullptr;
+    for (int i = 0; i < RankFragment::kPieces; ++i) fragment.pieces[i] = decay_down[t][i][threadIdx.x % kWarpSize];
+    return fragment;
+  }
+};
+
+struct Shared {
+  UpProjection decay_up;
+  float4 half_filters[kParts][kGroups][kLaneChannels][4];  // The quad's lanes come last, and so meet different banks.
+  float decay_bias[kHeadSize];
+  Scratch scratch[kWarps];
+};
+
+// Walks over a warp's chunks, one group ahead of the arithmetic, and copies their inputs. A quad fetches its own pair,
+// and the first three quads also a token before the chunk, from the step or from the row's window.
+class Fetcher {
+ public:
+  __device__ Fetcher(const DeltaRuleArgs& args, const Rows& rows, const Records& records, Scratch& scratch)
+      : args_(args), rows_(rows), chunks_(records.chunks), scratch_(scratch) {
+    seek(blockIdx.y * kWarps + uniform_warp_index());
+    if (!done()) fetch(0);
+  }
+
+  __device__ bool done() const { return index_ >= chunks_; }
+  __device__ int index() const { return index_; }
+  __device__ int token_count() const { return token_count_; }
+
+  // After the last group comes the next chunk, which overwrites decay_down but not yet beta_logits.
+  __device__ void fetch_after(int group) {
+    if (group == 0 && quad_lane() == 0) {
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        start_copy(scratch_.beta_logits[t][own_pair()], pair_[t] + Columns{args_.heads}.beta(blockIdx.x / 8 * 8));
+      }
+    }
+    if (group + 1 == kGroups) seek(index_ + gridDim.y * kWarps);
+    if (!done()) fetch((group + 1) % kGroups);
+  }
+
+ private:
+  // To the warp's first chunk from `index` on that exists.
+  __device__ void seek(int index) {
+    for (index_ = index; !done(); index_ += gridDim.y * kWarps) {
+      const Chunk chunk = find_chunk(rows_, index_);
+      if (chunk.count > 0) return enter(chunk);
+    }
+  }
+
+  __device__ void enter(const Chunk& chunk) {
+    token_count_ = chunk.count;
+    const int earlier = min(own_pair(), kWindowTokens - 1);
+    if (chunk.first > 0) {
+      earlier_ = args_.projected[chunk.token(earlier - kWindowTokens)];
+    } else {
+      const StatePage page(args_, rows_, chunk.row->read_state);
+      earlier_ = page ? page.window(earlier) : nullptr;
+    }
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      pair_[t] = args_.projected[chunk.token(2 * own_pair() + t)];
+      const auto* pieces = reinterpret_cast<const uint4*>(pair_[t] + Columns{args_.heads}.decay_down()) + quad_lane();
+#pragma unroll
+      for (int i = 0; i < RankFragment::kPieces; ++i) {
+        start_copy(scratch_.decay_down[t][i][threadIdx.x % kWarpSize], pieces + 4 * i);
       }
     }
   }
 
-  __device__ const bf16* current(int token) const { return tokens_[kWindowTokens + token]; }
-
-  __device__ void load(int column, uint4 (&inputs)[kTokens]) const {
+  __device__ void fetch(unsigned group) const {
+    GroupInputs& inputs = scratch_.inputs[group % 2];
+    const bool no_window = earlier_ == nullptr;
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const bool is_zero = i < kWindowTokens && tokens_[i] == nullptr;
-      inputs[i] = is_zero ? uint4{} : *reinterpret_cast<const uint4*>(tokens_[i] + column);
+    for (int part = 0; part < kParts; ++part) {
+      const int column =
+          Columns{args_.heads}.of(part, blockIdx.x) + group * kGroupChannels + quad_lane() * kLaneChannels;
+#pragma unroll
+      for (int t = 0; t < 2; ++t) start_copy(inputs.of_pair(part, kWindowTokens + t), pair_[t] + column);
+      if (own_pair() < kWindowTokens) {
+        start_copy(inputs.before_chunk(part, own_pair()), (no_window ? pair_[0] : earlier_) + column, no_window);
+      }
     }
   }
 
- private:
-  const bf16* tokens_[kTokens];
+  const DeltaRuleArgs& args_;
+  const Rows& rows_;
+  int chunks_;
+  Scratch& scratch_;
+  int index_ = 0;
+  int token_count_ = 0;
+  const bf16* pair_[2] = {};
+  const bf16* earlier_ = nullptr;
 };
 
-__device__ void convolve_pair(const uint4 (&inputs)[ConvolutionInputs::kTokens],
-                              const float4 (&filters)[kLaneChannels][4], LaneValues& result) {
+// silu(2 h) = h tanh(h) + h. The approximation's error is well below that of the BF16 that the results become.
+__device__ void convolve(GroupInputs& inputs, Part part, const float4 (&half_filters)[kLaneChannels][4],
+                         LaneValues& result) {
+  uint4 tokens[kWindowTokens + 2];
 #pragma unroll
-  for (int channel = 0; channel < kLaneChannels; ++channel) {
-    const float4 filter = filters[channel][quad_lane()];
-    const auto input = [&](int token) { return unpack_channel(inputs[token], channel); };
+  for (int i = 0; i < kWindowTokens + 2; ++i) tokens[i] = inputs.of_pair(part, i);
 #pragma unroll
-    for (int t = 0; t < 2; ++t)
-      result[t][channel] = convolve(filter, input(t), input(t + 1), input(t + 2), input(t + 3));
+  for (int c = 0; c < kLaneChannels; ++c) {
+    const float4 filter = half_filters[c][quad_lane()];
+    const auto input = [&](int token) { return unpack_channel(tokens[token], c); };
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      const float half =
+          filter.x * input(t) + filter.y * input(t + 1) + filter.z * input(t + 2) + filter.w * input(t + 3);
+      result[t][c] = half * fast_tanh(half) + half;
+    }
   }
 }
 
@@ -123,6 +206,8 @@ class Scores {
     for (int c = 0; c < kLaneChannels; ++c) {
       const float earlier_key = x[kKey][0][c] * factors[1][c];
 #pragma unroll
+      for (int t = 0; t < 2; ++t) query_squares_[t] += x[kQuery][t][c] * x[kQuery][t][c];
+#pragma unroll
       for (int part = 0; part < 2; ++part) {
         neighbours_[part] += x[part][1][c] * earlier_key;
 #pragma unroll
@@ -154,6 +239,8 @@ class Scores {
   // After the last group.
   __device__ void sum_over_quad() {
 #pragma unroll
+    for (float& sum : query_squares_) sum = warp_sum<4>(sum);
+#pragma unroll
     for (int part = 0; part < 2; ++part) {
       neighbours_[part] = warp_sum<4>(neighbours_[part]);
 #pragma unroll
@@ -161,6 +248,7 @@ class Scores {
     }
   }
 
+  __device__ float query_squares(int t) const { return query_squares_[t]; }
   __device__ float key_squares(int t) const { return diagonal_[kKey][t]; }
 
   // Between token t of this quad's pair and token s of the pair 2 * quad_lane() + column; 0 if that is the later one.
@@ -178,13 +266,17 @@ class Scores {
   float tiles_[2][kLevels][2][4] = {};  // [part][level][s]
   float neighbours_[2] = {};
   float diagonal_[2][2] = {};
+  float query_squares_[2] = {};
 };
 
-// The lane's B fragments of the matrix whose entries are entry(t, column, s), indexed as in Scores::at().
+// The lane's entries are entry(t, column, s), indexed as in Scores::at().
 template <typename Entry>
-__device__ uint4 pack_matrix(const Entry& entry) {
-  const auto pack = [&](int t, int s) { return pack_bf16(entry(t, 0, s), entry(t, 1, s)); };
-  return {pack(0, 0), pack(0, 1), pack(1, 0), pack(1, 1)};
+__device__ void store_matrix(TokenMatrix matrix, const Entry& entry, Transition& transition) {
+#pragma unroll
+  for (int t = 0; t < 2; ++t) {
+#pragma unroll
+    for (int s = 0; s < 2; ++s) transition.entries(matrix, t, s) = pack_bf16(entry(t, 0, s), entry(t, 1, s));
+  }
 }
 
 // Replaces a strictly lower triangle L and a diagonal D by (I + L)^-1 D. Substitution in fp32 stays accurate when keys
@@ -207,7 +299,8 @@ __device__ void solve(Triangle& triangle) {
   __syncwarp();
 }
 
-__device__ uint4 solve_for_corrections(const Scores& scores, const float (&betas)[2], Triangle& triangle) {
+__device__ void store_solution(const Scores& scores, const float (&betas)[2], Triangle& triangle,
+                               Transition& transition) {
   const auto entry = [&](int t, int column, int s) -> float& {
     return triangle[2 * own_pair() + t][4 * quad_lane() + 2 * column + s];
   };
@@ -221,70 +314,71 @@ __device__ uint4 solve_for_corrections(const Scores& scores, const float (&betas
     }
   }
   solve(triangle);
-  return pack_matrix(entry);
+  store_matrix(kSolution, entry, transition);
 }
 
 // The span is the whole chunk.
 __device__ void store_decayed(const LaneValues (&x)[2], const Span& span, int group, Transition& transition) {
-  const int run = 4 * group + quad_lane();
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    transition.decayed[run][kKeySinceStart][t][own_pair()] = pack_product(x[kKey][t], span.since_start[t]);
-    transition.decayed[run][kQuerySinceStart][t][own_pair()] = pack_product(x[kQuery][t], span.since_start[t]);
-    transition.decayed[run][kKeyUntilEnd][t][own_pair()] = pack_product(x[kKey][t], span.until_end[t]);
+    const auto store = [&](Decayed kind, uint4 run) {
+      transition.decayed[group][kind][t].at(own_pair(), quad_lane()) = run;
+    };
+    store(kKeySinceStart, pack_product(x[kKey][t], span.since_start[t]));
+    store(kQuerySinceStart, pack_product(x[kQuery][t], span.since_start[t]));
+    store(kKeyUntilEnd, pack_product(x[kKey][t], span.until_end[t]));
   }
   if (own_pair() == 0) {
-    auto* decay = reinterpret_cast<float4*>(transition.decay + run * kLaneChannels);
+    auto* decay = reinterpret_cast<float4*>(transition.decay + group * kGroupChannels + quad_lane() * kLaneChannels);
     decay[0] = {span.whole[0], span.whole[1], span.whole[2], span.whole[3]};
     decay[1] = {span.whole[4], span.whole[5], span.whole[6], span.whole[7]};
   }
 }
 
-__device__ void prepare_chunk(const DeltaRuleArgs& args, const Rows& rows, const Chunk& chunk, float rate,
-                              Shared& shared, Record& record) {
-  const int head = blockIdx.x;
-  const Columns columns{args.heads};
-  const ConvolutionInputs tokens(args, rows, chunk);
-  RankFragment decay_down[2];
-  float rates[2];
-  float betas[2];
+__device__ void store_token_matrices(const Scores& scores, const float (&betas)[2], Triangle& triangle,
+                                     Transition& transition) {
+  store_matrix(kScores, [&](int t, int column, int s) { return scores.at(kQuery, t, column, s); }, transition);
+  store_solution(scores, betas, triangle, transition);
+  if (quad_lane() != 0) return;
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    const bool exists = 2 * own_pair() + t < chunk.count;  // Otherwise it neither decays nor corrects the state.
-    decay_down[t] = RankFragment::load(tokens.current(t) + columns.decay_down());
-    rates[t] = exists ? rate : 0.0F;
-    betas[t] = exists ? fast_sigmoid(tokens.current(t)[columns.beta(head)]) : 0.0F;
+    transition.key_scales[t][own_pair()] = key_scale(scores.key_squares(t));
+    transition.query_scales[t][own_pair()] = query_scale(scores.query_squares(t));
   }
+}
 
+__device__ void find_decay_factors(const Shared& shared, const Scratch& scratch, int group, const float (&rates)[2],
+                                   LaneValues& factors) {
+  shared.decay_up.apply({scratch.own_decay_down(0), scratch.own_decay_down(1)}, group, factors);
+  const float* bias = shared.decay_bias + group * kGroupChannels + quad_lane() * kLaneChannels;
+#pragma unroll
+  for (int c = 0; c < kLaneChannels; ++c) {
+#pragma unroll
+    for (int t = 0; t < 2; ++t) factors[t][c] = decay_factor(factors[t][c] + bias[c], rates[t]);
+  }
+}
+
+// Takes the fetcher's chunk, and leaves it at the next. Tokens past the row's end neither decay nor correct the state.
+__device__ void prepare_chunk(Fetcher& fetcher, const Records& records, float rate, const Shared& shared,
+                              Scratch& scratch) {
+  Record& record = records.at(fetcher.index(), blockIdx.x);
+  const int own_tokens = fetcher.token_count() - 2 * own_pair();
   Scores scores;
-  float query_squares[2] = {};
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group) {
-    const int channel = group * kGroupChannels + quad_lane() * kLaneChannels;
-    uint4 inputs[kParts][ConvolutionInputs::kTokens];
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) tokens.load(columns.of(part, head) + channel, inputs[part]);
-
+    wait_for_copies();
+    __syncwarp();
     LaneValues factors;
-    shared.decay_up.apply(decay_down, group, factors);
-#pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) {
-#pragma unroll
-      for (int t = 0; t < 2; ++t)
-        factors[t][c] = decay_factor(factors[t][c] + shared.decay_bias[channel + c], rates[t]);
-    }
+    find_decay_factors(shared, scratch, group, {own_tokens > 0 ? rate : 0.0F, own_tokens > 1 ? rate : 0.0F}, factors);
+    fetcher.fetch_after(group);
 
     LaneValues x[2];
     LaneValues values;
-    convolve_pair(inputs[kValue], shared.filters[kValue][group], values);
+    GroupInputs& inputs = scratch.inputs[group % 2];
+    convolve(inputs, kValue, shared.half_filters[kValue][group], values);
     store_values(record, group, pack_channels(values[0]), pack_channels(values[1]));
-    convolve_pair(inputs[kQuery], shared.filters[kQuery][group], x[kQuery]);
-    convolve_pair(inputs[kKey], shared.filters[kKey][group], x[kKey]);
-#pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) {
-#pragma unroll
-      for (int t = 0; t < 2; ++t) query_squares[t] += x[kQuery][t][c] * x[kQuery][t][c];
-    }
+    convolve(inputs, kQuery, shared.half_filters[kQuery][group], x[kQuery]);
+    convolve(inputs, kKey, shared.half_filters[kKey][group], x[kKey]);
 
     scores.add_within_pair(x, factors);
     Span span(factors);
@@ -295,65 +389,47 @@ __device__ void prepare_chunk(const DeltaRuleArgs& args, const Rows& rows, const
     }
     store_decayed(x, span, group, record.transition);
   }
-
   scores.sum_over_quad();
-  Transition& transition = record.transition;
-  const int lane = threadIdx.x % kWarpSize;
-  transition.scores[lane] = pack_matrix([&](int t, int column, int s) { return scores.at(kQuery, t, column, s); });
-  transition.solution[lane] = solve_for_corrections(scores, betas, shared.triangles[threadIdx.x / kWarpSize]);
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    const float squares = warp_sum<4>(query_squares[t]);
-    if (quad_lane() == 0) {
-      transition.key_scales[t][own_pair()] = key_scale(scores.key_squares(t));
-      transition.query_scales[t][own_pair()] = query_scale(squares);
-    }
-  }
+  const auto beta = [&](int t) {
+    const bf16 logit = reinterpret_cast<const bf16*>(&scratch.beta_logits[t][own_pair()])[blockIdx.x % 8];
+    return t < own_tokens ? fast_sigmoid(logit) : 0.0F;
+  };
+  store_token_matrices(scores, {beta(0), beta(1)}, scratch.triangle, record.transition);
 }
 
-// Few warps fit a multiprocessor, too few to hide the latency of device memory by themselves.
-__device__ void prefetch_chunk(const DeltaRuleArgs& args, const Chunk& chunk) {
-  if (chunk.count <= 0) return;
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    const bf16* token = args.projected[chunk.token(2 * own_pair() + t)] + quad_lane() * kGroupChannels;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) prefetch_to_l2(token + Columns{args.heads}.of(part, blockIdx.x));
-    prefetch_to_l2(token + Columns{args.heads}.decay_down());
-  }
-}
-
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    prepare(DeltaRuleArgs args, Rows rows, Records records) {
-  __shared__ Shared shared;
-  let_next_kernel_start();
-  const int head = blockIdx.x;
-  static_assert(kThreads == kHeadSize);
+__device__ void load_weights(const DeltaRuleArgs& args, int head, Shared& shared) {
+  shared.decay_up.load(args.decay_up, head);
   const int channel = threadIdx.x;
+  if (channel >= kHeadSize) return;
+  shared.decay_bias[channel] = args.decay_bias[head * kHeadSize + channel];
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
-    shared.filters[part][channel / kGroupChannels][channel % kLaneChannels][channel / kLaneChannels % 4] =
-        reinterpret_cast<const float4*>(args.filters)[Columns{args.heads}.of(part, head) + channel];
+    const float4 filter = reinterpret_cast<const float4*>(args.filters)[Columns{args.heads}.of(part, head) + channel];
+    shared.half_filters[part][channel / kGroupChannels][channel % kLaneChannels][channel / kLaneChannels % 4] = {
+        filter.x / 2, filter.y / 2, filter.z / 2, filter.w / 2};
   }
-  shared.decay_bias[channel] = args.decay_bias[head * kHeadSize + channel];
-  shared.decay_up.load<kThreads>(args.decay_up, head);
-  const float rate = expf(args.decay_log_rate[head]);
+}
+
+__global__ void __launch_bounds__(kThreads, 1) prepare(DeltaRuleArgs args, Rows rows, Records records) {
+  extern __shared__ Shared dynamic_shared[];
+  Shared& shared = dynamic_shared[0];
+  let_next_kernel_start();
+  load_weights(args, blockIdx.x, shared);
+  const float rate = decay_rate(args, blockIdx.x);
   __syncthreads();
   wait_for_earlier_kernels();
 
-  const int stride = gridDim.y * kWarps;
-  for (int index = blockIdx.y * kWarps + threadIdx.x / kWarpSize; index < records.chunks; index += stride) {
-    prefetch_chunk(args, find_chunk(rows, index + stride));
-    const Chunk chunk = find_chunk(rows, index);
-    if (chunk.count > 0) prepare_chunk(args, rows, chunk, rate, shared, records.at(index, head));
+  Scratch& scratch = shared.scratch[uniform_warp_index()];
+  for (Fetcher fetcher(args, rows, records, scratch); !fetcher.done();) {
+    prepare_chunk(fetcher, records, rate, shared, scratch);
   }
 }
 
 }  // namespace
 
 void prepare_chunks(const DeltaRuleArgs& args, const Rows& rows, const Records& records, cudaStream_t stream) {
-  launch(prepare, {.grid = chunk_grid(records, kWarps, kBlocksPerMultiprocessor), .block = kThreads}, stream, args,
-         rows, records);
+  launch(prepare, {.grid = chunk_grid(records, kWarps, 1), .block = kThreads, .shared_bytes = sizeof(Shared)}, stream,
+         args, rows, records);
 }
 
 }  // namespace headrace::cuda::delta_rule

@@ -17,7 +17,7 @@ constexpr int kDeepRing = 8;
 constexpr int kShallowRing = 4;
 constexpr int kShallowBlocksPerMultiprocessor = 2;
 
-struct alignas(128) Stage {
+struct alignas(sizeof(OperandBlock)) Stage {
   Transition transition;
   ValueHalf values;
   Barrier full, empty;
@@ -73,90 +73,112 @@ __device__ float2 own_columns(const float* columns) {
   return reinterpret_cast<const float2*>(columns)[threadIdx.x % 4];
 }
 
-constexpr int kTokenBlockStride = sizeof(Transition::decayed[0][0][0]);
-constexpr int kChannelBlockStride = sizeof(Transition::decayed[0]);
+constexpr int kGroupStride = sizeof(Transition::decayed[0]);
+
+using Decays = float2[kKeyTiles];
+
+// Loads from shared memory are slow while the tensor cores read it, so a chunk's decays are loaded ahead of its turn.
+__device__ void load_decays(const Transition& transition, Decays& decays) {
+#pragma unroll
+  for (int tile = 0; tile < kKeyTiles; ++tile) decays[tile] = own_columns(transition.decay + 8 * tile);
+}
 
 // Starts the state's products with the decayed keys (tiles 0 and 1) and queries (2 and 3).
 __device__ void start_reading(const State& state, const Transition& transition, float (&read)[4][4]) {
   constexpr int kSteps = kKeyTiles / 2;
-  constexpr int kBatch = 8;  // The tensor cores work on one batch while the next is rounded.
-  const uint64_t first =
-      describe_operand(transition.decayed[0][kKeySinceStart], kChannelBlockStride, kTokenBlockStride);
   uint32_t rounded[kSteps][4];
 #pragma unroll
-  for (int batch = 0; batch < kSteps; batch += kBatch) {
+  for (int step = 0; step < kSteps; ++step) {
+    pack_tiles(state[2 * step], state[2 * step + 1], rounded[step]);
+    pin(rounded[step]);
+  }
+  const uint64_t first = transition.decayed[0][kKeySinceStart][0].describe(kGroupStride);
+  warpgroup_fence();
 #pragma unroll
-    for (int step = batch; step < batch + kBatch; ++step) {
-      pack_tiles(state[2 * step], state[2 * step + 1], rounded[step]);
-      pin(rounded[step]);
-    }
-    warpgroup_fence();
-#pragma unroll
-    for (int step = batch; step < batch + kBatch; ++step) {
-      warpgroup_mma(read, rounded[step], first + step * 2 * kChannelBlockStride / 16);
-    }
+  for (int step = 0; step < kSteps; ++step) {
+    const int offset = step / 2 * kGroupStride + step % 2 * 16 * sizeof(bf16);  // A group lasts two steps.
+    warpgroup_mma(read, rounded[step], first + offset / 16);
   }
   warpgroup_commit();
 }
 
-// Takes the state through the ring's current chunk, which has arrived, and stores the lane's fragment of the outputs.
-__device__ void advance(State& state, Ring& ring, bool is_last, uint4& outputs) {
+// What turns the state's products with the keys into the corrections u.
+class Corrector {
+ public:
+  __device__ explicit Corrector(Stage& stage)
+      : values_(stage.values.fragments[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize]) {
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      key_scales_[t] = own_columns(stage.transition.key_scales[t]);
+#pragma unroll
+      for (int s = 0; s < 2; ++s) solution_[t][s] = stage.transition.entries(kSolution, t, s);
+    }
+  }
+
+  __device__ void apply(const float (&read)[4][4], uint32_t (&corrections)[4]) const {
+    float errors[2][4];
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        errors[t][i] =
+            unpack_channel(values_, 4 * t + i) - read[t][i] * (i % 2 == 0 ? key_scales_[t].x : key_scales_[t].y);
+      }
+    }
+    uint32_t rounded[4];
+    pack_tiles(errors[0], errors[1], rounded);
+    float tiles[2][4] = {};
+#pragma unroll
+    for (int t = 0; t < 2; ++t) mma_bf16(tiles[t], rounded, solution_[t][0], solution_[t][1]);
+    pack_tiles(tiles[0], tiles[1], corrections);
+    pin(corrections);
+  }
+
+ private:
+  uint4 values_;
+  float2 key_scales_[2];
+  uint32_t solution_[2][2];
+};
+
+// Takes the state through the ring's current chunk, which has arrived. Returns the lane's fragment of the outputs.
+__device__ uint4 advance(State& state, Decays& decays, Ring& ring, bool is_last) {
   Stage& stage = ring.stage();
-  const Transition& transition = stage.transition;
-  const int lane = threadIdx.x % kWarpSize;
   float read[4][4] = {};
   pin(read);
-  start_reading(state, transition, read);
+  start_reading(state, stage.transition, read);
 
-  const uint4 packed_values = stage.values.fragments[threadIdx.x / kWarpSize][lane];
-  const uint4 solution = transition.solution[lane];
-  const uint4 scores = transition.scores[lane];
-  const float2 key_scales[2] = {own_columns(transition.key_scales[0]), own_columns(transition.key_scales[1])};
+  // All this is free while the tensor cores are busy.
+  const Corrector corrector(stage);
 #pragma unroll
   for (int tile = 0; tile < kKeyTiles; ++tile) {
-    const float2 decay = own_columns(transition.decay + 8 * tile);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) state[tile][i] *= i % 2 == 0 ? decay.x : decay.y;
+    for (int i = 0; i < 4; ++i) state[tile][i] *= i % 2 == 0 ? decays[tile].x : decays[tile].y;
   }
   pin(state);
-  // The tensor cores are busy, so waiting here is free. Its branch also keeps the work above from moving further down.
   ring.next();
   if (!is_last) ring.stage().full.wait(ring.parity());
   warpgroup_wait();
   pin(read);
 
-  float errors[2][4];
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      errors[t][i] =
-          unpack_channel(packed_values, 4 * t + i) - read[t][i] * (i % 2 == 0 ? key_scales[t].x : key_scales[t].y);
-    }
-  }
-  uint32_t fragment[4];
-  pack_tiles(errors[0], errors[1], fragment);
-  float corrections[2][4] = {};
-  mma_bf16(corrections[0], fragment, solution.x, solution.y);
-  mma_bf16(corrections[1], fragment, solution.z, solution.w);
-  pack_tiles(corrections[0], corrections[1], fragment);
+  uint32_t corrections[4];
+  corrector.apply(read, corrections);
   float results[2][4] = {};
-  mma_bf16(results[0], fragment, scores.x, scores.y);
-  mma_bf16(results[1], fragment, scores.z, scores.w);
-
-  pin(fragment);
+  pin(results);
   warpgroup_fence();
-  warpgroup_mma_transposed(
-      state, fragment, describe_operand(transition.decayed[0][kKeyUntilEnd], kTokenBlockStride, kChannelBlockStride));
+  warpgroup_mma_transposed(state, corrections, stage.transition.decayed[0][kKeyUntilEnd][0].describe(kGroupStride));
+  warpgroup_mma(results, corrections, stage.transition.token_matrices[0].describe(0));
   warpgroup_commit();
-  uint32_t packed[4];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) results[i / 4][i % 4] += read[2 + i / 4][i % 4];
-  pack_tiles(results[0], results[1], packed);
-  outputs = {packed[0], packed[1], packed[2], packed[3]};
+  load_decays(ring.stage().transition, decays);  // Unused after the last chunk.
   warpgroup_wait();
   pin(state);
-  if (lane == 0) stage.empty.arrive();
+  pin(results);
+  if (threadIdx.x % kWarpSize == 0) stage.empty.arrive();
+
+  uint32_t outputs[4];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) results[i / 4][i % 4] += read[2 + i / 4][i % 4];
+  pack_tiles(results[0], results[1], outputs);
+  return {outputs[0], outputs[1], outputs[2], outputs[3]};
 }
 
 // One warp leaves the last inputs of the block's half of each part in the window. A short row keeps some of the old.
@@ -194,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, kShallowBlocksPerMultiprocessor)
   const StatePage to(args, rows, row.write_state);
   const int first_chunk = Records::first_chunk(row.first_token, blockIdx.y);
   const int end_chunk = first_chunk + ceil_div(row.token_count, int{kChunkTokens});
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);  // Shows the compiler that it is uniform.
+  const int warp = uniform_warp_index();
   const int lane = threadIdx.x % kWarpSize;
   Ring ring(stages, ring_size);
   __syncthreads();
@@ -216,10 +238,12 @@ __global__ void __launch_bounds__(kThreads, kShallowBlocksPerMultiprocessor)
     if (from) visit_state(from, state, [](float2 stored, float& x, float& y) { x = stored.x, y = stored.y; });
     uint4* outputs = &records.at(first_chunk, own_head()).values[own_half()].fragments[warp][lane];
     ring.stage().full.wait(ring.parity());
+    Decays decays;
+    load_decays(ring.stage().transition, decays);
     warpgroup_wait();  // Nothing is in flight, but without this the compiler puts a wait before every use of the state.
     for (int chunk = first_chunk; chunk < end_chunk;
          ++chunk, outputs += records.heads * sizeof(Record) / sizeof(uint4)) {
-      advance(state, ring, chunk + 1 == end_chunk, *outputs);
+      *outputs = advance(state, decays, ring, chunk + 1 == end_chunk);
     }
     visit_state(to, state, [](float2& stored, float x, float y) { stored = {x, y}; });
   }

@@ -197,6 +197,10 @@ TEST_P(DeltaRulePhaseTest, MatchesTheReference) {
   for (const int heads : {1, 3, 32}) mixed_rows(heads, 35).expect_matches();
 }
 
+TEST_P(DeltaRulePhaseTest, OneRowOfManyHeadsMatchesTheReference) {
+  Scenario(GetParam(), 32, {{GetParam() == Phase::kDecode ? 1 : 600, 0, 0}}).expect_matches();
+}
+
 TEST_P(DeltaRulePhaseTest, DecaysFromNothingToAThousandPerToken) {
   Scenario scenario = mixed_rows(2);
   scenario.layer.decay_log_rate = {std::log(200.0F), std::log(0.05F)};
@@ -247,7 +251,7 @@ TEST_F(DeltaRuleTest, DecodeSkipsDeadRowsWhileABlockServesMany) {
 }
 
 TEST_F(DeltaRuleTest, DecodeOfOnlyDeadRowsWritesNothing) {
-  Scenario(Phase::kDecode, 2, {{0, 0, 0}, {0, 1, 1}}).expect_matches();
+  for (const int rows : {2, 100}) Scenario(Phase::kDecode, 2, std::vector<RowPlan>(rows, {0, 0, 0})).expect_matches();
 }
 
 TEST_F(DeltaRuleTest, PrefillTakesRowsOfEveryLength) {
@@ -259,7 +263,7 @@ TEST_F(DeltaRuleTest, PrefillTakesRowsOfEveryLength) {
   Scenario(Phase::kPrefill, 2, plans).expect_matches();
 }
 
-// The state before the row is still a good part of the state after it.
+// Decays and corrections are small, so that what a token wrote still matters thousands of tokens later.
 TEST_F(DeltaRuleTest, PrefillRemembersThroughALongRow) {
   Scenario scenario(Phase::kPrefill, 1, {{9000, 0, 0}});
   scenario.layer.decay_bias.assign(scenario.layer.channels, -16);

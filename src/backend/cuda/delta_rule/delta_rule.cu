@@ -1,11 +1,19 @@
 #include <stdexcept>
 
 #include "backend/cuda/delta_rule/chunk.cuh"
+#include "backend/cuda/delta_rule/decode.cuh"
+#include "backend/cuda/delta_rule/delta_rule.h"
 
 namespace headrace::cuda {
 
 size_t delta_rule_workspace_bytes(int heads, const StepLimits& limits) {
   return sizeof(delta_rule::Record) * heads * delta_rule::Records::first_chunk(limits.tokens, limits.rows);
+}
+
+void delta_rule_decode(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream) {
+  // Whether each block of the clusters can have a multiprocessor to itself.
+  const bool few = rows.count * args.heads * delta_rule::kFewRowsCluster <= multiprocessor_count();
+  (few ? delta_rule::decode_few_rows : delta_rule::decode_many_rows)(args, rows, stream);
 }
 
 void delta_rule_prefill(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream) {
