@@ -1,4 +1,4 @@
-// Times the wide products at Kimi Linear's shapes, norm and quantisation included.
+// Times the wide products at the shapes of Kimi Linear and Qwen3.5-35B, norm and quantisation included.
 // Usage: wide_bench [TOKENS...]
 #include <fmt/format.h>
 
@@ -12,7 +12,6 @@
 namespace headrace::cuda::wide {
 namespace {
 
-constexpr int kHidden = 2304;
 constexpr int kMostChannels = 12672;
 constexpr int kMostHeadTokens = 256;
 constexpr double kRotatedBytes = 500e6;  // Ten times the L2 cache.
@@ -30,16 +29,17 @@ void report(std::string_view name, int tokens, double microseconds, double weigh
 
 class Benchmark {
  public:
-  explicit Benchmark(std::vector<int> token_counts)
-      : token_counts_(std::move(token_counts)),
+  Benchmark(int hidden, std::vector<int> token_counts)
+      : hidden_(hidden),
+        token_counts_(std::move(token_counts)),
         most_tokens_(std::ranges::max(token_counts_)),
-        stream_{{buffers_.floats(int64_t{most_tokens_} * kHidden, 10), kHidden}, kHidden, buffers_.norm(kHidden)},
+        stream_{{buffers_.floats(int64_t{most_tokens_} * hidden_, 10), hidden_}, hidden_, buffers_.norm(hidden_)},
         out_(size_t{kMostChannels} * most_tokens_) {}
 
   void time_project(WeightFormat format, int rows) {
     time_dense<Matrix>(
-        fmt::format("project {} x {}", rows, kHidden), format, token_counts_,
-        [&](RandomWeights& weights) { return weights.matrix(format, rows, kHidden); },
+        fmt::format("project {} x {}", rows, hidden_), format, token_counts_,
+        [&](RandomWeights& weights) { return weights.matrix(format, rows, hidden_); },
         [&](const Matrix& matrix, const Context& context) {
           project(matrix, stream_, PerToken<bf16>{out_.data(), rows}, context);
         });
@@ -50,8 +50,8 @@ class Benchmark {
     std::erase_if(counts, [](int count) { return count > kMostHeadTokens; });
     const DeviceArray<float> logits(size_t{kMostHeadTokens} * rows);
     time_dense<Matrix>(
-        fmt::format("head {} x {}", rows, kHidden), kBf16, counts,
-        [&](RandomWeights& weights) { return weights.matrix(kBf16, rows, kHidden); },
+        fmt::format("head {} x {}", rows, hidden_), kBf16, counts,
+        [&](RandomWeights& weights) { return weights.matrix(kBf16, rows, hidden_); },
         [&](const Matrix& matrix, const Context& context) {
           project(matrix, stream_, PerToken<float>{logits.data(), rows}, context);
         });
@@ -60,15 +60,15 @@ class Benchmark {
   void time_add_projection(WeightFormat format, int cols) {
     const PerToken<const bf16> in{static_cast<const bf16*>(buffers_.matrix(kBf16, most_tokens_, cols).data), cols};
     time_dense<Matrix>(
-        fmt::format("add_projection {} x {}", kHidden, cols), format, token_counts_,
-        [&](RandomWeights& weights) { return weights.matrix(format, kHidden, cols); },
+        fmt::format("add_projection {} x {}", hidden_, cols), format, token_counts_,
+        [&](RandomWeights& weights) { return weights.matrix(format, hidden_, cols); },
         [&](const Matrix& matrix, const Context& context) { add_projection(matrix, in, stream_, context); });
   }
 
   void time_mlp(WeightFormat format, int width) {
     time_dense<Mlp>(
         fmt::format("add_mlp {}", width), format, token_counts_,
-        [&](RandomWeights& weights) { return weights.mlp(format, kHidden, width); },
+        [&](RandomWeights& weights) { return weights.mlp(format, hidden_, width); },
         [&](const Mlp& mlp, const Context& context) { add_mlp(mlp, stream_, context); });
   }
 
@@ -79,7 +79,7 @@ class Benchmark {
     for (const int tokens : token_counts_) {
       const DeviceArray<int> distinct(std::vector{0});
       const double microseconds = time(kLeastRepeats, tokens, workspace, [&](const Context& context, int /*repeat*/) {
-        add_experts(experts, stream_, distinct.data(), context);
+        add_experts(experts, stream_, stream_.norm, distinct.data(), context);
       });
       const double touched = distinct.download()[0] / (2.0 * kLeastRepeats);  // The graph runs twice.
       const double uniform =
@@ -117,6 +117,7 @@ class Benchmark {
     }
   }
 
+  int hidden_;
   std::vector<int> token_counts_;
   int most_tokens_;
   RandomWeights buffers_;
@@ -124,9 +125,10 @@ class Benchmark {
   DeviceArray<bf16> out_;
 };
 
-void run_all(const std::vector<int>& token_counts) {
-  Benchmark benchmark(token_counts);
-  benchmark.time_experts({.hidden = kHidden, .width = 1024, .routed = 256, .active = 8, .has_shared = true});
+void run_kimi_linear(const std::vector<int>& token_counts) {
+  fmt::print("Kimi Linear\n");
+  Benchmark benchmark(2304, token_counts);
+  benchmark.time_experts({.hidden = 2304, .width = 1024, .routed = 256, .active = 8, .has_shared = true});
   benchmark.time_project(kFp8, kMostChannels);
   benchmark.time_project(kFp8, 6784);
   benchmark.time_add_projection(kFp8, 4096);
@@ -136,6 +138,17 @@ void run_all(const std::vector<int>& token_counts) {
   benchmark.time_head(163840);
 }
 
+void run_qwen(const std::vector<int>& token_counts) {
+  fmt::print("Qwen3.5-35B\n");
+  Benchmark benchmark(2048, token_counts);
+  benchmark.time_experts(
+      {.hidden = 2048, .width = 512, .routed = 256, .active = 8, .has_shared = true, .like_qwen = true});
+  benchmark.time_project(kFp8, 12544);
+  benchmark.time_project(kFp8, 9216);
+  benchmark.time_add_projection(kFp8, 4096);
+  benchmark.time_head(248320);
+}
+
 }  // namespace
 }  // namespace headrace::cuda::wide
 
@@ -143,7 +156,8 @@ int main(int argc, char** argv) try {
   std::vector<int> token_counts;
   for (int i = 1; i < argc; ++i) token_counts.push_back(std::stoi(argv[i]));
   if (token_counts.empty()) token_counts = {17, 37, 64, 100, 256, 700, 2048, 8192};
-  headrace::cuda::wide::run_all(token_counts);
+  headrace::cuda::wide::run_kimi_linear(token_counts);
+  headrace::cuda::wide::run_qwen(token_counts);
 } catch (const std::exception& error) {
   fmt::print(stderr, "wide_bench: {}\n", error.what());
   return 1;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "backend/cuda/residual_stream.h"
 #include "backend/cuda/wide/wide.h"
 
@@ -10,25 +12,27 @@ class WideStream final : public ResidualStream {
  public:
   WideStream(const wide::Stream& stream, const wide::Context& context) : stream_(stream), context_(context) {}
 
-  void project(const Matrix& matrix, PerToken<bf16> out) override { wide::project(matrix, stream_, out, context_); }
-  void project(const Matrix& matrix, PerToken<float> out) override { wide::project(matrix, stream_, out, context_); }
+  void project(const Matrix& matrix, PerToken<bf16> out) override { wide::project(matrix, take(), out, context_); }
+  void project(const Matrix& matrix, PerToken<float> out) override { wide::project(matrix, take(), out, context_); }
 
   void add_projection(const Matrix& matrix, PerToken<const bf16> in, Norm next) override {
-    wide::add_projection(matrix, in, stream_, context_);
+    wide::add_projection(matrix, in, take(), context_);
     stream_.norm = next;
   }
 
   void add_mlp(const Mlp& mlp, Norm next) override {
-    wide::add_mlp(mlp, stream_, context_);
+    wide::add_mlp(mlp, take(), context_);
     stream_.norm = next;
   }
 
   void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) override {
-    wide::add_experts(experts, stream_, distinct_experts, context_);
-    stream_.norm = next;
+    stream_ = wide::add_experts(experts, stream_, next, distinct_experts, context_);
   }
 
  private:
+  // What the workspace holds serves one call only.
+  wide::Stream take() { return std::exchange(stream_, {stream_.residual, stream_.hidden, stream_.norm}); }
+
   wide::Stream stream_;
   wide::Context context_;
 };

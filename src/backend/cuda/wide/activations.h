@@ -36,11 +36,10 @@ struct alignas(32) Counter {
 struct NormOutputs {
   Activations rounded;    // BF16
   Activations quantized;  // FP8
-  // Set to zero on the way, which saves the kernels that count a launch.
-  std::span<Counter> cleared;
 };
 
-void normalize(const Stream& in, const NormOutputs& out, const Context& context);
+// Also sets `cleared` to zero, which saves the kernels that count a launch.
+void normalize(const Stream& in, const NormOutputs& out, std::span<Counter> cleared, const Context& context);
 
 void quantize(PerToken<const bf16> in, int width, const Activations& out, const Context& context);
 

@@ -74,10 +74,10 @@ struct Pipeline {
   Mbarrier full[C::kStages];
   Mbarrier empty[C::kStages];
 
-  // The next tile. Its readers copy what they need at once, so the scheduler runs one tile ahead of the consumers.
+  // The next tile. Its readers copy what they need at once, so it is here a whole tile before the consumers need it.
   Tile tile;
-  int input_rows[C::kTokens];   // The last repeats past the tile's tokens.
-  int output_rows[C::kTokens];  // -1 past them.
+  int input_rows[C::kTokens];
+  int output_rows[C::kTokens];  // -1 past the tile's tokens.
   Mbarrier tile_full;
   Mbarrier tile_empty;
 

@@ -103,22 +103,6 @@ __device__ inline int next_tile_index(const Grouping& grouping, int index) {
   return index + static_cast<int>(gridDim.x);
 }
 
-template <typename C>
-__device__ inline void list_rows(const Grouping& grouping, const Tile& tile, int first_token, Pipeline<C>& pipeline) {
-  int rows[C::kTokens / kWarpSize];
-#pragma unroll
-  for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
-    const int place = first_token + min(i * kWarpSize + lane_index(), tile.tokens - 1);
-    rows[i] = grouping.exists() ? grouping.lists.rows[tile.group * grouping.lists.capacity + place] : place;
-  }
-#pragma unroll
-  for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
-    const int token = i * kWarpSize + lane_index();
-    pipeline.input_rows[token] = rows[i] / grouping.rows_per_input;
-    pipeline.output_rows[token] = token < tile.tokens ? rows[i] : -1;
-  }
-}
-
 // Without a grouping, the tiles depend on no earlier kernel, and so the weights start to load before those end.
 template <typename C>
 __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipeline) {
@@ -127,14 +111,24 @@ __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipe
 
   TileFinder<C> finder(args);
   RingCursor<1> cursor;
-  for (int index = static_cast<int>(blockIdx.x);; index = next_tile_index(grouping, index)) {
+  for (int index = static_cast<int>(blockIdx.x);; index = next_tile_index(grouping, index), cursor.advance()) {
     const auto [tile, first_token] = finder.find(index);
-    if (tile.tokens > 0) list_rows(grouping, tile, first_token, pipeline);
+    int rows[C::kTokens / kWarpSize];
+#pragma unroll
+    for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
+      const int token = i * kWarpSize + lane_index();
+      rows[i] = token < tile.tokens ? grouping.row(tile.group, first_token + token) : -1;
+    }
+
+    cursor.wait_empty(&pipeline.tile_empty);
+#pragma unroll
+    for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
+      pipeline.input_rows[i * kWarpSize + lane_index()] = max(rows[i], 0) / grouping.rows_per_input;
+      pipeline.output_rows[i * kWarpSize + lane_index()] = rows[i];
+    }
     if (lane_index() == 0) pipeline.tile = tile;
     pipeline.tile_full.arrive();
     if (tile.tokens == 0) return;
-    cursor.advance();
-    cursor.wait_empty(&pipeline.tile_empty);
   }
 }
 

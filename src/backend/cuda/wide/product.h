@@ -21,6 +21,10 @@ struct Grouping {
   Counter* claimed_tiles = nullptr;  // Zero on entry.
 
   HEADRACE_PORTABLE bool exists() const { return lists.sizes != nullptr; }
+
+  HEADRACE_PORTABLE int row(int group, int place) const {
+    return exists() ? lists.rows[group * lists.capacity + place] : place;
+  }
 };
 
 struct Product {

@@ -1,5 +1,5 @@
 #include "backend/cuda/runtime/router.cuh"
-#include "backend/cuda/wide/channels.cuh"
+#include "backend/cuda/wide/normalize.cuh"
 #include "backend/cuda/wide/routing.h"
 
 namespace headrace::cuda::wide {
@@ -31,10 +31,11 @@ __global__ void route_kernel(ExpertWeights experts, PerToken<const float> logits
 }
 
 __global__ void combine_kernel(PerToken<const bf16> outputs, const float* pick_weights, int picks, Stream stream,
-                               TokenCount tokens) {
+                               NormOutputs normalized, TokenCount tokens) {
   const int token = static_cast<int>(blockIdx.x);
+  prefetch_norm(stream);
   if (!begin_token(tokens, token)) return;
-  for_each_run(stream.hidden, [&](int channel) {
+  normalize_token(stream, normalized, token, [&](int channel) {
     ChannelRun sum = ChannelRun::load(stream.residual[token] + channel);
 #pragma unroll 4
     for (int row = token * picks; row < (token + 1) * picks; ++row) {
@@ -44,6 +45,7 @@ __global__ void combine_kernel(PerToken<const bf16> outputs, const float* pick_w
       for (int i = 0; i < kRunLength; ++i) sum.values[i] += weight * output.values[i];
     }
     sum.store(stream.residual[token] + channel);
+    return sum;
   });
 }
 
@@ -58,9 +60,9 @@ void route(const ExpertWeights& experts, PerToken<const float> logits, const Exp
 }
 
 void combine(PerToken<const bf16> outputs, const float* pick_weights, int picks, const Stream& stream,
-             const Context& context) {
+             const NormOutputs& normalized, const Context& context) {
   launch(combine_kernel, block_per_token(context.tokens, stream.hidden), context.stream, outputs, pick_weights, picks,
-         stream, context.tokens);
+         stream, normalized, context.tokens);
 }
 
 }  // namespace headrace::cuda::wide

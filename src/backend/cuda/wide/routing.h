@@ -19,8 +19,8 @@ struct ExpertLists {
 void route(const ExpertWeights& experts, PerToken<const float> logits, const ExpertLists& lists, float* pick_weights,
            int* distinct_experts, const Context& context);
 
-// residual += the weighted sum of a token's rows of `outputs`, in the order of its picks.
+// residual += the weighted sum of a token's rows of `outputs`, in the order of its picks. Then normalises it.
 void combine(PerToken<const bf16> outputs, const float* pick_weights, int picks, const Stream& stream,
-             const Context& context);
+             const NormOutputs& normalized, const Context& context);
 
 }  // namespace headrace::cuda::wide

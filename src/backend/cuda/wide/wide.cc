@@ -23,7 +23,7 @@ Activations carve_input(Carver& carver, const Matrix& matrix, int64_t rows) {
 }
 
 struct MlpBuffers {
-  Activations input;
+  Activations input;  // First in the workspace, where project() too has its input.
   Activations gated;
 
   MlpBuffers(Carver& carver, const Mlp& mlp, int tokens, int picks = 1)
@@ -67,7 +67,7 @@ void project_to(const Matrix& matrix, const Stream& in, Epilogue epilogue, const
                 const Context& context) {
   Carver carver(context.workspace);
   const Activations input = carve_input(carver, matrix, context.tokens.padded);
-  normalize(in, norm_outputs_for(matrix, input), context);
+  if (in.normalized != matrix.format) normalize(in, norm_outputs_for(matrix, input), {}, context);
   run_product({matrix, input.view(), epilogue, out, matrix.rows}, context);
 }
 
@@ -118,20 +118,19 @@ void add_projection(const Matrix& matrix, PerToken<const bf16> in, const Stream&
 void add_mlp(const Mlp& mlp, const Stream& stream, const Context& context) {
   Carver carver(context.workspace);
   const MlpBuffers buffers(carver, mlp, context.tokens.padded);
-  normalize(stream, norm_outputs_for(mlp.gate_up, buffers.input), context);
+  normalize(stream, norm_outputs_for(mlp.gate_up, buffers.input), {}, context);
   run_product(gate_up_product(mlp, buffers), context);
   add_product(mlp.down, buffers.gated.view(), stream, context);
 }
 
-void add_experts(const ExpertWeights& experts, const Stream& stream, int* distinct_experts, const Context& context) {
+Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next, int* distinct_experts,
+                   const Context& context) {
   Carver carver(context.workspace);
   const ExpertBuffers buffers(carver, experts, context.tokens.padded);
   const Mlp& mlps = experts.mlps;
 
-  NormOutputs normalized = norm_outputs_for(mlps.gate_up, buffers.mlps.input);
-  normalized.rounded = buffers.router_input;
-  normalized.cleared = buffers.counters;
-  normalize(stream, normalized, context);
+  const NormOutputs for_mlps = norm_outputs_for(mlps.gate_up, buffers.mlps.input);
+  normalize(stream, {.rounded = buffers.router_input, .quantized = for_mlps.quantized}, buffers.counters, context);
   run_product({experts.router, buffers.router_input.view(), Epilogue::kStoreFloat, as_output(buffers.logits),
                experts.router.rows},
               context);
@@ -142,7 +141,10 @@ void add_experts(const ExpertWeights& experts, const Stream& stream, int* distin
   run_product({mlps.down, buffers.mlps.gated.view(), Epilogue::kStoreBf16, as_output(buffers.outputs), stream.hidden,
                Grouping{buffers.lists, 1, &claimed.back()}},
               context);
-  combine(buffers.outputs, buffers.pick_weights, experts.picks(), stream, context);
+
+  const Stream after{stream.residual, stream.hidden, next, mlps.gate_up.format};
+  combine(buffers.outputs, buffers.pick_weights, experts.picks(), after, for_mlps, context);
+  return after;
 }
 
 }  // namespace headrace::cuda::wide

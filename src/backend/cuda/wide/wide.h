@@ -4,6 +4,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <optional>
+
 #include "backend/cuda/runtime/views.h"
 
 namespace headrace::cuda::wide {
@@ -19,6 +21,9 @@ struct Stream {
   PerToken<float> residual;
   int hidden = 0;  // A multiple of 64.
   Norm norm;
+  // Set by add_experts(), which leaves norm(residual) in the workspace for matrices of this format. It spares project()
+  // a pass over the stream, and holds only until anything else uses the workspace.
+  std::optional<WeightFormat> normalized;
 };
 
 // For any call below with this matrix or these weights, and up to `tokens` tokens.
@@ -40,7 +45,8 @@ void add_projection(const Matrix& matrix, PerToken<const bf16> in, const Stream&
 void add_mlp(const Mlp& mlp, const Stream& stream, const Context& context);
 
 // residual += experts(norm(residual)), summed in a fixed order. Adds to *distinct_experts how many routed experts got a
-// token.
-void add_experts(const ExpertWeights& experts, const Stream& stream, int* distinct_experts, const Context& context);
+// token. Returns the stream as the next block reads it, through `next`.
+Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next, int* distinct_experts,
+                   const Context& context);
 
 }  // namespace headrace::cuda::wide

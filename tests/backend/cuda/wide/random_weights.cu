@@ -65,11 +65,14 @@ Mlp RandomWeights::mlp(WeightFormat format, int hidden, int width, int groups) {
 }
 
 ExpertWeights RandomWeights::experts(WeightFormat format, const ExpertsShape& shape) {
-  return {.router = matrix(WeightFormat::kBFloat16, shape.routed, shape.hidden),
-          .selection_bias = floats(shape.routed, 0.005F),
+  const int router_rows = shape.like_qwen ? round_up(shape.routed, kScaleBlock) + 1 : shape.routed;
+  return {.router = matrix(WeightFormat::kBFloat16, router_rows, shape.hidden),
+          .selection_bias = floats(shape.routed, shape.like_qwen ? 0 : 0.005F),
           .routed = shape.routed,
           .active = shape.active,
           .scale = 2.446F,
+          .softmax = shape.like_qwen,
+          .has_shared_gate = shape.like_qwen,
           .mlps = mlp(format, shape.hidden, shape.width, shape.routed + (shape.has_shared ? 1 : 0))};
 }
 

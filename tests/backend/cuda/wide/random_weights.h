@@ -14,6 +14,7 @@ struct ExpertsShape {
   int routed = 0;
   int active = 0;
   bool has_shared = false;
+  bool like_qwen = false;  // A softmax router without a bias, and a gate on the shared expert.
 };
 
 // Owns what it hands out. Matrices keep the size of their input.

@@ -67,17 +67,24 @@ Routing route(const ExpertWeights& experts, const Vector& input) {
 
   Routing routing{.experts = {order.begin(), order.begin() + experts.active},
                   .margin = rank(order[experts.active - 1]) - rank(order[experts.active])};
+  float exponentials = 0;
+  for (const int expert : order) exponentials += std::exp(logits[expert]);
+  const auto score = [&](int expert) {
+    return experts.softmax ? std::exp(logits[expert]) / exponentials : sigmoid(logits[expert]);
+  };
   float total = 0;
-  for (const int expert : routing.experts) total += sigmoid(logits[expert]);
+  for (const int expert : routing.experts) total += score(expert);
   for (const int expert : routing.experts) {
-    routing.weights.push_back(experts.scale * sigmoid(logits[expert]) / (experts.renormalize ? total : 1));
+    routing.weights.push_back(experts.scale * score(expert) / (experts.renormalize ? total : 1));
   }
+  if (experts.has_shared_gate) routing.shared_weight = sigmoid(logits[experts.shared_gate_row()]);
   return routing;
 }
 
 Vector experts(const ExpertWeights& experts, const Vector& input) {
   const Routing routing = route(experts, input);
   Vector sum = experts.has_shared() ? mlp(experts.mlps, input, experts.routed) : Vector(experts.mlps.down.rows);
+  for (float& value : sum) value *= routing.shared_weight;
   for (int pick = 0; pick < experts.active; ++pick) {
     const Vector output = mlp(experts.mlps, input, routing.experts[pick]);
     for (size_t i = 0; i < sum.size(); ++i) sum[i] += routing.weights[pick] * output[i];

@@ -19,6 +19,7 @@ Vector mlp(const Mlp& mlp, const Vector& input, int group = 0);
 struct Routing {
   std::vector<int> experts;  // The routed ones.
   Vector weights;
+  float shared_weight = 1;
   float margin = 0;  // By which the last pick beat the best of the rest.
 };
 

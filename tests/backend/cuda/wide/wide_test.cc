@@ -166,7 +166,7 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
       constexpr int kEarlierCount = 1000;
       const DeviceArray<int> distinct(std::vector{kEarlierCount});
       const TokenRows<float> residual(size, inputs);
-      add_experts(experts, {residual.view(), shape.hidden, norm}, distinct.data(), context);
+      add_experts(experts, {residual.view(), shape.hidden, norm}, norm, distinct.data(), context);
       residual.expect(results, mlp_tolerance(), inputs);
 
       std::set<int> picked;
@@ -229,6 +229,10 @@ TEST_P(WideTest, AddsKimiLinearsExperts) {
   check_experts({.hidden = 2304, .width = 1024, .routed = 256, .active = 8, .has_shared = true});
 }
 
+TEST_P(WideTest, AddsQwensExperts) {
+  check_experts({.hidden = 2048, .width = 512, .routed = 256, .active = 8, .has_shared = true, .like_qwen = true});
+}
+
 TEST_P(WideTest, AddsFewExpertsWithPartialBlocks) {
   check_experts({.hidden = 576, .width = 192, .routed = 8, .active = 2}, /*renormalize=*/false);
 }
@@ -237,7 +241,8 @@ TEST_P(WideTest, AddsTheMostExperts) {
   check_experts({.hidden = 256, .width = 64, .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
 }
 
-// Calls overlap and share a workspace, and an expert's tokens come in another order each time.
+// Calls overlap and share a workspace, an expert's tokens come in another order each time, and project() finds its
+// input in the workspace.
 TEST_P(WideTest, GivesTheSameBitsInAGraphAsCallByCall) {
   constexpr int kHidden = 1024;
   constexpr int kLayers = 4;
@@ -246,6 +251,7 @@ TEST_P(WideTest, GivesTheSameBitsInAGraphAsCallByCall) {
   const Matrix up = weights_.matrix(GetParam(), 2048, kHidden);
   const Matrix down = weights_.matrix(GetParam(), kHidden, up.rows);
   const Norm norm = weights_.norm(kHidden);
+  const Norm next = weights_.norm(kHidden);
   const DeviceArray<int> distinct(1);
 
   for (const int tokens : {40, 3000}) {
@@ -255,22 +261,26 @@ TEST_P(WideTest, GivesTheSameBitsInAGraphAsCallByCall) {
     DeviceArray<std::byte> workspace(workspace_bytes(experts, tokens));
     const Stream stream{{residual.data(), kHidden}, kHidden, norm};
     const PerToken<bf16> between{projected.data(), up.rows};
-    const auto run_layer = [&](cudaStream_t queue, const std::function<void()>& after_each_call) {
+    const auto run_layer = [&](cudaStream_t queue, bool call_by_call) {
       const Context context{{.padded = tokens}, workspace.data(), queue};
-      project(up, stream, between, context);
-      after_each_call();
+      const auto separate = [&] {
+        if (call_by_call) workspace.fill_bytes(0);
+      };
+      Stream after = add_experts(experts, stream, next, distinct.data(), context);
+      if (call_by_call) after.normalized.reset();
+      separate();
+      project(up, after, between, context);
+      separate();
       add_projection(down, between, stream, context);
-      after_each_call();
-      add_experts(experts, stream, distinct.data(), context);
-      after_each_call();
+      separate();
       add_mlp(mlp, stream, context);
-      after_each_call();
+      separate();
     };
 
-    for (int i = 0; i < 2 * kLayers; ++i) run_layer(nullptr, [&] { workspace.fill_bytes(0); });
+    for (int i = 0; i < 2 * kLayers; ++i) run_layer(nullptr, true);
     const Vector call_by_call = residual.download();
     residual.upload(start);
-    time_in_graph(kLayers, [&](cudaStream_t queue, int /*layer*/) { run_layer(queue, [] {}); });  // Runs twice.
+    time_in_graph(kLayers, [&](cudaStream_t queue, int /*layer*/) { run_layer(queue, false); });  // Runs twice.
     EXPECT_TRUE(residual.download() == call_by_call) << tokens << " tokens";
   }
 }

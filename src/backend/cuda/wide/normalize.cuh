@@ -1,0 +1,68 @@
+// The norm and the quantisation of one token, by one block.
+#pragma once
+
+#include "backend/cuda/wide/activations.h"
+#include "backend/cuda/wide/channels.cuh"
+
+namespace headrace::cuda::wide {
+
+// At most once in a kernel.
+__device__ inline float block_sum(float value) {
+  __shared__ float warp_sums[kMaxTokenWarps];
+  const unsigned lane = threadIdx.x % kWarpSize;
+  value = warp_sum(value);
+  if (lane == 0) warp_sums[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return warp_sum(lane < blockDim.x / kWarpSize ? warp_sums[lane] : 0.0F);
+}
+
+// By a whole warp. Runs past `width` are zero.
+__device__ inline void store_quantized(const ChannelRun& run, const Activations& out, int token, int channel,
+                                       int width) {
+  float largest = 0;
+#pragma unroll
+  for (const float value : run.values) largest = fmaxf(largest, fabsf(value));
+  const float scale = fp8_scale(warp_max<kScaleBlock / kRunLength>(largest));
+  if (channel >= round_up(width, int{kScaleBlock})) return;
+
+  const float inverse = 1.0F / scale;
+  const auto pair = [&](int i) -> uint32_t { return pack_fp8(run.values[i] * inverse, run.values[i + 1] * inverse); };
+  *reinterpret_cast<uint2*>(out.values[token] + channel) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  if (channel % kScaleBlock == 0) out.scales[token][channel / kScaleBlock] = scale;
+}
+
+// For a kernel's start, before it waits.
+__device__ inline void prefetch_norm(const Stream& stream) {
+  if (blockIdx.x > 0) return;
+  for_each_run(stream.hidden,
+               [&](int channel) { asm volatile("prefetch.global.L2 [%0];" ::"l"(stream.norm.weight + channel)); });
+}
+
+// update(channel) gives each run of the token's residual, and leaves it in memory too.
+template <typename Update>
+__device__ inline void normalize_token(const Stream& in, const NormOutputs& out, int token, const Update& update) {
+  float squares = 0;
+  ChannelRun last_run;  // Usually this thread's only one.
+  int last_channel = -1;
+  for_each_run(in.hidden, [&](int channel) {
+    last_run = update(channel);
+    last_channel = channel;
+#pragma unroll
+    for (const float value : last_run.values) squares += value * value;
+  });
+  const float factor = rsqrtf(block_sum(squares) / static_cast<float>(in.hidden) + in.norm.epsilon);
+
+  for_each_run(round_up(in.hidden, int{kChannelsPerWarp}), [&](int channel) {
+    ChannelRun run;
+    if (channel < in.hidden) {
+      run = channel == last_channel ? last_run : ChannelRun::load(in.residual[token] + channel);
+      const ChannelRun weight = ChannelRun::load(in.norm.weight + channel);
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) run.values[i] *= factor * weight.values[i];
+      if (out.rounded.values.data != nullptr) run.store(reinterpret_cast<bf16*>(out.rounded.values[token]) + channel);
+    }
+    if (out.quantized.values.data != nullptr) store_quantized(run, out.quantized, token, channel, in.hidden);
+  });
+}
+
+}  // namespace headrace::cuda::wide
