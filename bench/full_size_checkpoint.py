@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "e2e"))
-from layout import Config, Role, Tensor, shards, write_config_and_index
+from layout import Config, Role, Tensor, shards, text_config, write_config_and_index
 
 STAGGER = 1000  # Values between the starts of two windows, so that no two tensors are equal.
 PERIOD = (1 << 22) + 15  # A pool repeats after this many values. It is prime, so a tensor's rows all differ.
@@ -30,6 +30,8 @@ def value_range(tensor: Tensor, config: Config) -> tuple[float, float]:
     match tensor.role:
         case Role.NORM:
             return 0.9, 1.1
+        case Role.OFFSET_NORM:
+            return -0.1, 0.1
         case Role.DECAY_LOG_RATE:
             return 0, math.log(16)
         case Role.DECAY_BIAS:
@@ -74,7 +76,7 @@ def write_shard(path: Path, tensors: list[Tensor], config: Config, generator: np
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config", type=Path, help="the config.json of a Kimi Linear, Llama or Qwen3 model")
+    parser.add_argument("config", type=Path, help="the config.json of a model that Headrace supports")
     parser.add_argument("folder", type=Path, help="a folder that is empty or does not exist")
     arguments = parser.parse_args()
     config, folder = json.loads(arguments.config.read_bytes()), arguments.folder
@@ -82,11 +84,11 @@ def main() -> None:
     if any(folder.iterdir()):
         parser.error(f"{folder} is not empty")
 
-    files = shards(config, tensors_per_file=1025)  # 20 files for Kimi Linear.
+    files = shards(config)
     write_config_and_index(folder, config, files)
     generator = np.random.default_rng(0)
     for name, tensors in files.items():
-        write_shard(folder / name, tensors, config, generator)
+        write_shard(folder / name, tensors, text_config(config), generator)
 
 
 if __name__ == "__main__":

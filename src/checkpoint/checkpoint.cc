@@ -78,6 +78,10 @@ void Checkpoint::spare(std::string_view name) {
   if (const auto found = ledger_.find(name); found != ledger_.end()) found->second.used = true;
 }
 
+void Checkpoint::spare_all(std::string_view prefix) {
+  for (auto& [name, entry] : ledger_) entry.used |= name.starts_with(prefix);
+}
+
 void Checkpoint::check_all_used() const {
   const auto unused = std::ranges::count_if(ledger_, [](const auto& entry) { return !entry.second.used; });
   for (const SafetensorsFile& file : files_) {

@@ -26,8 +26,9 @@ class Checkpoint {
   // The tensor has this shape and a dtype. Its data lives as long as the checkpoint.
   const StoredTensor& take(std::string_view name, const Shape& shape);
 
-  // Allows the tensor to be stored and not used.
+  // Allows the tensor, or all whose names begin so, to be stored and not used.
   void spare(std::string_view name);
+  void spare_all(std::string_view prefix);
 
   void check_all_used() const;
 

@@ -4,17 +4,15 @@
 #include <cmath>
 #include <string>
 
+#include "models/common.h"
 #include "models/families.h"
 
 namespace headrace {
 namespace {
 
 // The reference code uses this for the latent's norm, whatever rms_norm_eps says.
-constexpr float kLatentNormEpsilon = 1e-6F;
+constexpr NormStyle kLatentNorm{.epsilon = 1e-6F};
 
-// As at the start of training: rates from 1 to 16 and time steps from 0.001 to 0.1, both by their logarithm.
-constexpr Range kDummyDecayLogRate{.center = 1.39F, .spread = 1.39F};
-constexpr Range kDummyDecayBias{.center = -4.6F, .spread = 2.3F};
 constexpr Range kDummySelectionBias{.center = 0, .spread = 1e-3F};
 
 void refuse_variants(const Config& config) {
@@ -51,16 +49,7 @@ void refuse_variants(const Config& config) {
   config.expect_absent("attn_res_block_size");
 }
 
-// transformers saves lists with one of two words for each layer, and prefers them to the published keys.
-bool is_first_kind(const Config& config, std::string_view key, int layer, std::string_view first,
-                   std::string_view second) {
-  const auto kinds = config.get<std::vector<std::string>>(key);
-  if (layer >= std::ssize(kinds) || (kinds[layer] != first && kinds[layer] != second)) {
-    config.refuse(key, fmt::format("but must give {:?} or {:?} for layer {}", first, second, layer));
-  }
-  return kinds[layer] == first;
-}
-
+// transformers saves layer_types and mlp_layer_types, and prefers them to the published keys.
 bool has_delta_rule(const Config& config, int layer) {
   if (config.has("layer_types"))
     return is_first_kind(config, "layer_types", layer, "linear_attention", "full_attention");
@@ -121,17 +110,15 @@ LatentAttention latent_attention(const Config& config, const WeightSource& layer
       .scale = static_cast<float>(1 / std::sqrt(kQuerySize)),
       .query = mixer.input("q_proj", heads * kQuerySize),
       .compress = mixer.input("kv_a_proj_with_mqa", LatentAttention::cached_values(), Split::kReplicated),
-      .latent_norm = mixer.norm("kv_a_layernorm", LatentAttention::kLatentSize, kLatentNormEpsilon),
+      .latent_norm = mixer.norm("kv_a_layernorm", LatentAttention::kLatentSize, kLatentNorm),
       .expand = mixer.exact("kv_b_proj", heads * 2 * kSize, LatentAttention::kLatentSize, Split::kRows),
       .output = mixer.output("o_proj", heads * kSize),
   };
 }
 
-FeedForward feed_forward(const Config& config, const WeightSource& layer) {
-  // The published files say "mlp", but transformers saves this network under the experts' name.
-  const WeightSource mlp = layer / (layer.stores("block_sparse_moe.gate_proj.weight") ? "block_sparse_moe" : "mlp");
-  return {.norm = layer.norm("post_attention_layernorm"),
-          .mlp = mlp.mlp(config.integer("intermediate_size", 1, kMaxWidth))};
+// The published files say "mlp", but transformers saves the dense network under the experts' name.
+FeedForward dense_network(const Config& config, const WeightSource& layer) {
+  return feed_forward(config, layer, layer.stores("block_sparse_moe.gate_proj.weight") ? "block_sparse_moe" : "mlp");
 }
 
 Experts experts(const Config& config, const WeightSource& layer) {
@@ -157,6 +144,7 @@ Experts experts(const Config& config, const WeightSource& layer) {
       .renormalize = config.find<bool>("moe_renormalize").value_or(true),
       .routed = std::move(routed),
       .shared = has_shared ? std::optional((mixture / "shared_experts").mlp(width)) : std::nullopt,
+      .shared_gate = std::nullopt,
   };
 }
 
@@ -169,7 +157,7 @@ std::vector<Block> kimi_linear_blocks(const Config& config, const WeightSource& 
     const WeightSource layer = layers / index;
     blocks.push_back(has_delta_rule(config, index) ? Block(delta_rule(config, layer))
                                                    : latent_attention(config, layer));
-    blocks.push_back(is_dense(config, index) ? Block(feed_forward(config, layer)) : experts(config, layer));
+    blocks.push_back(is_dense(config, index) ? Block(dense_network(config, layer)) : experts(config, layer));
   }
   return blocks;
 }

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "checkpoint/checkpoint.h"
@@ -18,12 +19,22 @@ namespace {
 struct Family {
   std::string_view model_type;
   std::vector<Block> (*blocks)(const Config& config, const WeightSource& layers);
+  float norm_offset = 0;
+  std::span<const std::string_view> spare_prefixes = {};
 };
+
+// The head that drafts tokens, and the vision tower.
+constexpr std::array<std::string_view, 2> kQwenSpares = {"mtp.", "model.visual."};
 
 constexpr std::array kFamilies = {
     Family{"kimi_linear", kimi_linear_blocks},
     Family{"llama", llama_blocks},
     Family{"qwen3", qwen3_blocks},
+    Family{"qwen3_next", qwen3_next_blocks, 1, kQwenSpares},
+    Family{"qwen3_5", qwen3_5_blocks, 1, kQwenSpares},
+    Family{"qwen3_5_text", qwen3_5_blocks, 1, kQwenSpares},
+    Family{"qwen3_5_moe", qwen3_5_blocks, 1, kQwenSpares},
+    Family{"qwen3_5_moe_text", qwen3_5_blocks, 1, kQwenSpares},
 };
 
 // The spread of a dummy model's logits. It makes sampling neither uniform nor certain.
@@ -66,21 +77,19 @@ std::vector<Token> read_end_tokens(std::initializer_list<Config> configs, int vo
 }
 
 // The embedding and the logits. As dummy, an embedding has unit variance.
-void add_ends(Model& model, const Config& config, const WeightSource& root) {
-  const auto table = [&](std::string_view module, double gain) {
-    return root.exact(module, model.vocabulary_size, model.hidden_size, Split::kRows, gain);
-  };
-  model.embedding.table = table("model.embed_tokens", std::sqrt(model.hidden_size));
-  if (!config.find<bool>("tie_word_embeddings").value_or(false)) {
-    model.logits = {.norm = root.norm("model.norm"), .head = table("lm_head", kDummyLogitDeviation)};
-    return;
+void add_ends(Model& model, bool is_tied, const WeightSource& root, const WeightSource& body) {
+  const int rows = model.vocabulary_size;
+  const int hidden = model.hidden_size;
+  model.embedding.table = body.exact("embed_tokens", rows, hidden, Split::kRows, std::sqrt(hidden));
+  NormStyle style = body.trunk().norm;
+  if (is_tied) {
+    root.spare("lm_head.weight");
+    // With mixed signs, or each token would predict itself with certainty.
+    style.dummy = Range::with_deviation(kDummyLogitDeviation / std::sqrt(hidden));
   }
-  root.spare("lm_head.weight");
-  // A dummy norm has mixed signs here, or each token would predict itself with certainty.
-  const Range dummy = Range::with_deviation(kDummyLogitDeviation / std::sqrt(model.hidden_size));
-  model.logits = {.norm = {root.vector("model.norm.weight", {model.hidden_size}, Split::kReplicated, dummy),
-                           root.trunk().norm_epsilon},
-                  .head = model.embedding.table};
+  model.logits = {.norm = body.norm("norm", hidden, style),
+                  .head = is_tied ? model.embedding.table
+                                  : root.exact("lm_head", rows, hidden, Split::kRows, kDummyLogitDeviation)};
 }
 
 std::optional<float> find_number(const Config& config, std::string_view key, float most) {
@@ -96,13 +105,15 @@ std::optional<int> find_integer(const Config& config, std::string_view key, int 
 }  // namespace
 
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options) {
-  const Config config = read_model_config(folder);
-  const Family& family = find_family(config);
+  const Config outer = read_model_config(folder);
+  const Family& family = find_family(outer);
+  const Config config = outer.has("text_config") ? outer.section("text_config") : outer;
+  refuse_common_variants(outer);
   refuse_common_variants(config);
   const Trunk trunk{
       .hidden_size = config.integer("hidden_size", 1, kMaxWidth),
       .layers = config.integer("num_hidden_layers", 1, kMaxLayers),
-      .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps")),
+      .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps")), .offset = family.norm_offset},
   };
 
   Model model;
@@ -111,13 +122,19 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   const bool has_kimi_key = config.has("model_max_length") && !config.has("max_position_embeddings");
   model.max_positions = config.integer(has_kimi_key ? "model_max_length" : "max_position_embeddings", 1, kMaxPositions);
   model.dtype = options.dtype;
-  model.end_tokens = read_end_tokens({config, read_generation_config(folder)}, model.vocabulary_size);
+  model.end_tokens = read_end_tokens({outer, config, read_generation_config(folder)}, model.vocabulary_size);
 
   const auto checkpoint = options.dummy_weights ? nullptr : std::make_shared<Checkpoint>(folder);
   const WeightSource root(checkpoint.get(), options, trunk);
-  model.blocks = family.blocks(config, root / "model.layers");
-  add_ends(model, config, root);
-  if (checkpoint) checkpoint->check_all_used();
+  const bool is_multimodal = outer.has("text_config") || root.stores("model.language_model.embed_tokens.weight");
+  const WeightSource body = root / (is_multimodal ? "model.language_model" : "model");
+  model.blocks = family.blocks(config, body / "layers");
+  const Config& tying = config.has("tie_word_embeddings") ? config : outer;
+  add_ends(model, tying.find<bool>("tie_word_embeddings").value_or(false), root, body);
+  if (checkpoint) {
+    for (const std::string_view prefix : family.spare_prefixes) checkpoint->spare_all(prefix);
+    checkpoint->check_all_used();
+  }
   model.files = checkpoint;
   return model;
 }

@@ -20,22 +20,30 @@ double llama3_frequency(const Config& rope, double frequency) {
   return std::lerp(frequency / rope.positive("factor"), frequency, kept);
 }
 
+int rotated_pairs(const Config& config, int head_size, double default_share) {
+  constexpr std::string_view kKey = "partial_rotary_factor";
+  if (default_share == 1) config.expect(kKey, 1);
+  const double pairs = config.positive(kKey, default_share) * head_size / 2;
+  if (pairs != std::floor(pairs) || 2 * pairs > head_size)
+    config.refuse(kKey, "but must give a whole number of a head's pairs of channels");
+  return static_cast<int>(pairs);
+}
+
 }  // namespace
 
-std::vector<float> rope_frequencies(const Config& config, int head_size) {
+std::vector<float> rope_frequencies(const Config& config, int head_size, double default_share) {
   const Config rope = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
   const std::string_view type_key = rope.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.find<std::string>(type_key).value_or("default");
   if (type != "default" && type != "llama3")
     rope.refuse(type_key, R"(but Headrace supports only "default" and "llama3")");
-  rope.expect("partial_rotary_factor", 1);
-  config.expect("partial_rotary_factor", 1);
   config.expect("rope_interleaved", false);
 
   const double theta = rope.positive("rope_theta", config.positive("rope_theta", kDefaultTheta));
-  std::vector<float> frequencies(head_size / 2);
-  for (int pair = 0; pair < head_size / 2; ++pair) {
-    const double frequency = std::pow(theta, -2.0 * pair / head_size);
+  const int pairs = rotated_pairs(rope.has("partial_rotary_factor") ? rope : config, head_size, default_share);
+  std::vector<float> frequencies(pairs);
+  for (int pair = 0; pair < pairs; ++pair) {
+    const double frequency = std::pow(theta, -1.0 * pair / pairs);
     frequencies[pair] = static_cast<float>(type == "llama3" ? llama3_frequency(rope, frequency) : frequency);
   }
   return frequencies;

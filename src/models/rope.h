@@ -6,8 +6,8 @@
 
 namespace headrace {
 
-// The angle per position of each of a head's head_size / 2 pairs of channels. The settings are either rope_theta and
-// rope_scaling, or one rope_parameters object.
-std::vector<float> rope_frequencies(const Config& config, int head_size);
+// The angle per position of each pair of channels that turns. The settings are either rope_theta and rope_scaling, or
+// one rope_parameters object. A family that turns only a share of a head takes partial_rotary_factor; others refuse it.
+std::vector<float> rope_frequencies(const Config& config, int head_size, double default_share);
 
 }  // namespace headrace

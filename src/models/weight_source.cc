@@ -12,8 +12,6 @@ namespace {
 // vanish either: without a trace of their context, greedy streams that meet on one token would never part again.
 constexpr double kDummyBlockGain = 0.15;
 
-constexpr Range kDummyNorm{.center = 1, .spread = 0.1F};
-
 uint64_t seed_of(std::string_view name) {
   uint64_t seed = 0;
   for (const unsigned char letter : name) seed = random_bits(seed, letter);
@@ -23,6 +21,27 @@ uint64_t seed_of(std::string_view name) {
 }  // namespace
 
 Range Range::with_deviation(double deviation) { return {.spread = static_cast<float>(std::sqrt(3.0) * deviation)}; }
+
+std::vector<Weight> split_rows(const Weight& whole, const std::vector<int>& sizes) {
+  const int group_rows = std::reduce(sizes.begin(), sizes.end());
+  std::vector<Weight> parts;
+  parts.reserve(sizes.size());
+  int64_t first_row = 0;
+  for (const int size : sizes) {
+    Weight& part = parts.emplace_back(whole);
+    part.name += fmt::format("[{}]", parts.size() - 1);
+    part.rows = whole.rows / group_rows * size;
+    if (auto* stored = std::get_if<StoredValues>(&part.values)) {
+      stored->data += first_row * whole.cols * size_of(stored->dtype);
+      stored->run = int64_t{size} * whole.cols;
+      stored->stride = int64_t{group_rows} * whole.cols;
+    } else {
+      std::get<RandomValues>(part.values).seed = seed_of(part.name);
+    }
+    first_row += size;
+  }
+  return parts;
+}
 
 WeightSource::WeightSource(Checkpoint* checkpoint, const LoadOptions& options, const Trunk& trunk)
     : checkpoint_(checkpoint),
@@ -48,8 +67,10 @@ Weight WeightSource::filter(std::string_view module, int channels, int taps) con
               Range::with_deviation(1 / std::sqrt(taps)));
 }
 
-RmsNorm WeightSource::norm(std::string_view module, int size, float epsilon) const {
-  return {(*this / module).vector("weight", {size}, Split::kReplicated, kDummyNorm), epsilon};
+RmsNorm WeightSource::norm(std::string_view module, int size, const NormStyle& style) const {
+  RmsNorm norm{(*this / module).vector("weight", {size}, Split::kReplicated, style.dummy), style.epsilon};
+  if (auto* stored = std::get_if<StoredValues>(&norm.weight.values)) stored->offset = style.offset;
+  return norm;
 }
 
 GatedMlp WeightSource::mlp(int width) const {
@@ -59,6 +80,12 @@ GatedMlp WeightSource::mlp(int width) const {
 Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const {
   const auto size = static_cast<int>(std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
   return fill({prefix_ + std::string(tensor), 1, size, WeightFormat::kFloat32, split, {}}, shape, dummy);
+}
+
+std::vector<Weight> WeightSource::stack(std::string_view tensor, int count, int rows, int cols, Split split) const {
+  const Weight whole = fill({prefix_ + std::string(tensor), count * rows, cols, projection_format_, split, {}},
+                            {count, rows, cols}, Range::with_deviation(1 / std::sqrt(cols)));
+  return split_rows(whole, std::vector(count, rows));
 }
 
 bool WeightSource::stores(std::string_view tensor) const {

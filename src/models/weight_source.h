@@ -6,19 +6,13 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "blocks/blocks.h"
 #include "checkpoint/checkpoint.h"
 #include "models/load.h"
 
 namespace headrace {
-
-// The settings that all families spell alike.
-struct Trunk {
-  int hidden_size = 0;
-  int layers = 0;
-  float norm_epsilon = 0;
-};
 
 // Dummy values are uniform in center +- spread.
 struct Range {
@@ -27,6 +21,23 @@ struct Range {
 
   static Range with_deviation(double deviation);
 };
+
+struct NormStyle {
+  float epsilon = 0;
+  float offset = 0;  // What to add to the stored weights.
+  Range dummy = {.center = 1, .spread = 0.1F};
+};
+
+// The settings that all families spell alike.
+struct Trunk {
+  int hidden_size = 0;
+  int layers = 0;
+  NormStyle norm;
+};
+
+// Divides a matrix that lies in one piece. Its rows are one or more groups, each of which has `sizes[i]` rows of part
+// i.
+std::vector<Weight> split_rows(const Weight& whole, const std::vector<int>& sizes);
 
 // The tensors whose names begin with one prefix.
 class WeightSource {
@@ -55,8 +66,8 @@ class WeightSource {
 
   Weight filter(std::string_view module, int channels, int taps) const;
   RmsNorm norm(std::string_view module) const { return norm(module, trunk_.hidden_size); }
-  RmsNorm norm(std::string_view module, int size) const { return norm(module, size, trunk_.norm_epsilon); }
-  RmsNorm norm(std::string_view module, int size, float epsilon) const;
+  RmsNorm norm(std::string_view module, int size) const { return norm(module, size, trunk_.norm); }
+  RmsNorm norm(std::string_view module, int size, const NormStyle& style) const;
 
   // The modules gate_proj, up_proj and down_proj.
   GatedMlp mlp(int width) const;
@@ -64,6 +75,8 @@ class WeightSource {
   // These take the name of a tensor.
 
   Weight vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const;
+  // The `count` matrices of a three-dimensional tensor, which follow --quantization.
+  std::vector<Weight> stack(std::string_view tensor, int count, int rows, int cols, Split split) const;
   bool stores(std::string_view tensor) const;
   void spare(std::string_view tensor) const;
 

@@ -1,6 +1,7 @@
 """Collects logprobs from a server, and holds them to the oracle's."""
 
 import random
+import re
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,10 @@ def serve(folder, device, precision, *flags):
     """A server whose scratch memory and fresh pages hold NaN."""
     common = ("--device", device, "--skip-tokenizer-init", *PRECISION_FLAGS[precision])
     return Server(folder, *common, *flags, env={"HEADRACE_POISON": "nan"})
+
+
+def page_tokens(server):
+    return int(re.search(r'block_size="(\d+)"', server.client.get("/metrics").text)[1])
 
 
 def random_prompts(lengths, vocabulary, seed):

@@ -85,6 +85,35 @@ def dense_config(family, **settings):
     }
 
 
+def qwen_hybrid_config(model_type, layers, key_heads, value_heads, **settings):
+    """Every fourth layer has attention, unless `settings` says otherwise."""
+    text = COMMON | {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "full_attention_interval": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        **settings,
+    }
+    if "num_experts" in text:
+        text["shared_expert_intermediate_size"] = text["moe_intermediate_size"]
+    rope = {"rope_theta": 10000000, "partial_rotary_factor": 0.25}
+    if model_type == "qwen3_next":
+        return text | rope
+    rope |= {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+    return {
+        "model_type": model_type,
+        "tie_word_embeddings": text["tie_word_embeddings"],
+        "text_config": text | {"model_type": f"{model_type}_text", "rope_parameters": rope},
+    }
+
+
 TINY = {
     "kimi_linear": kimi_linear_config(
         "KKMKM",
@@ -134,6 +163,47 @@ TINY = {
         rms_norm_eps=1e-6,
         rope_parameters={"rope_type": "default", "rope_theta": 1000000},
     ),
+    # Interleaved projections, separate experts, and a softmax that is not renormalised.
+    "qwen3_next": qwen_hybrid_config(
+        "qwen3_next",
+        layers=3,
+        key_heads=2,
+        value_heads=4,
+        full_attention_interval=3,
+        hidden_size=256,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        num_experts=16,
+        num_experts_per_tok=5,
+        moe_intermediate_size=128,
+        norm_topk_prob=False,
+    ),
+    "qwen3_5": qwen_hybrid_config(
+        "qwen3_5",
+        layers=2,
+        key_heads=2,
+        value_heads=6,
+        full_attention_interval=2,
+        hidden_size=256,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        intermediate_size=384,
+        tie_word_embeddings=True,
+    ),
+    # Stacked experts.
+    "qwen3_5_moe": qwen_hybrid_config(
+        "qwen3_5_moe",
+        layers=4,
+        key_heads=2,
+        value_heads=4,
+        full_attention_interval=2,
+        hidden_size=256,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        num_experts=16,
+        num_experts_per_tok=4,
+        moe_intermediate_size=128,
+    ),
 }
 
 
@@ -150,6 +220,8 @@ def random_values(tensor, device):
     match tensor.role:
         case Role.NORM:
             return uniform(0.5, 1.5)
+        case Role.OFFSET_NORM:
+            return uniform(-0.5, 0.5)
         case Role.FILTER:
             return normal(0.5)
         case Role.SELECTION_BIAS:
@@ -168,11 +240,11 @@ def random_values(tensor, device):
             return normal(2 / math.sqrt(tensor.shape[1]))
 
     # Sizes vary from tile to tile, so that an FP8 scale from the wrong block shows.
-    rows, cols = tensor.shape
-    tiles = uniform(0.5, 1.5, (math.ceil(rows / 64), math.ceil(cols / 64)))
-    values = normal(1 / math.sqrt(cols)) * tiles.repeat_interleave(64, 0).repeat_interleave(64, 1)[:rows, :cols]
+    *_, rows, cols = tensor.shape
+    tiles = uniform(0.5, 1.5, (*tensor.shape[:-2], math.ceil(rows / 64), math.ceil(cols / 64)))
+    values = normal(1 / math.sqrt(cols)) * tiles.repeat_interleave(64, -2).repeat_interleave(64, -1)[..., :rows, :cols]
     if tensor.role == Role.OUTPUT:  # Larger outputs make a model chaotic, and then no error stands out from rounding.
-        values *= 0.15 if ".experts." in tensor.name else 0.5
+        values *= 0.15 if "block_sparse_moe.experts" in tensor.name else 0.5  # Kimi's router scales those up.
     if "kv_a_proj" in tensor.name:
         values[:512] *= 0.01  # So small a latent shows which epsilon its norm has.
     return values
@@ -181,7 +253,7 @@ def random_values(tensor, device):
 def write_model(folder, config, device="cpu"):
     """Writes the config and the weights. Even those stored in fp32 are exact in BF16."""
     folder.mkdir(parents=True, exist_ok=True)
-    files = shards(config, tensors_per_file=100)
+    files = shards(config)
     write_config_and_index(folder, config, files)
 
     def write_shard(file, tensors):

@@ -1,6 +1,7 @@
 """The tensors of a checkpoint, as its publishers name and shape them on disk."""
 
 import json
+import math
 from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
@@ -15,6 +16,7 @@ class Role(Enum):
     INPUT = auto()  # A matrix whose output stays inside its block.
     OUTPUT = auto()  # A matrix that writes to the residual stream.
     NORM = auto()
+    OFFSET_NORM = auto()  # Stored as its difference from one.
     FILTER = auto()
     DECAY_LOG_RATE = auto()
     DECAY_BIAS = auto()
@@ -25,11 +27,21 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     role: Role
+    is_fp32: bool = False  # Or else BF16.
 
-    @property
-    def is_fp32(self) -> bool:
-        """All others are BF16."""
-        return self.role in (Role.DECAY_LOG_RATE, Role.DECAY_BIAS)
+
+def text_config(config: Config) -> Config:
+    """The settings of the language model, which a multimodal checkpoint nests."""
+    nested: Config = config.get("text_config", {})
+    return config | nested
+
+
+def _is_qwen_hybrid(config: Config) -> bool:
+    return "linear_num_value_heads" in config
+
+
+def _norm(module: str, size: int, config: Config) -> Tensor:
+    return Tensor(f"{module}.weight", (size,), Role.OFFSET_NORM if _is_qwen_hybrid(config) else Role.NORM)
 
 
 def _mlp(prefix: str, hidden: int, width: int, names: str = "gate_proj up_proj down_proj") -> Iterator[Tensor]:
@@ -48,8 +60,8 @@ def _delta_attention(prefix: str, config: Config) -> Iterator[Tensor]:
     for part in "fg":
         yield Tensor(f"{prefix}.{part}_a_proj.weight", (size, hidden), Role.INPUT)
         yield Tensor(f"{prefix}.{part}_b_proj.weight", (heads * size, size), Role.INPUT)
-    yield Tensor(f"{prefix}.A_log", (1, 1, heads, 1), Role.DECAY_LOG_RATE)
-    yield Tensor(f"{prefix}.dt_bias", (heads * size,), Role.DECAY_BIAS)
+    yield Tensor(f"{prefix}.A_log", (1, 1, heads, 1), Role.DECAY_LOG_RATE, is_fp32=True)
+    yield Tensor(f"{prefix}.dt_bias", (heads * size,), Role.DECAY_BIAS, is_fp32=True)
     yield Tensor(f"{prefix}.b_proj.weight", (heads, hidden), Role.INPUT)
     yield Tensor(f"{prefix}.o_norm.weight", (size,), Role.NORM)
     yield Tensor(f"{prefix}.o_proj.weight", (hidden, heads * size), Role.OUTPUT)
@@ -65,7 +77,7 @@ def _latent_attention(prefix: str, config: Config) -> Iterator[Tensor]:
     yield Tensor(f"{prefix}.o_proj.weight", (hidden, heads * value), Role.OUTPUT)
 
 
-def _experts(prefix: str, config: Config) -> Iterator[Tensor]:
+def _sigmoid_experts(prefix: str, config: Config) -> Iterator[Tensor]:
     hidden, count, width = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
     yield Tensor(f"{prefix}.gate.weight", (count, hidden), Role.INPUT)
     yield Tensor(f"{prefix}.gate.e_score_correction_bias", (count,), Role.SELECTION_BIAS)
@@ -74,45 +86,103 @@ def _experts(prefix: str, config: Config) -> Iterator[Tensor]:
     yield from _mlp(f"{prefix}.shared_experts", hidden, width)
 
 
+def _gated_delta_net(prefix: str, config: Config) -> Iterator[Tensor]:
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = heads * config["linear_value_head_dim"]
+    is_next = config["model_type"] == "qwen3_next"
+    if is_next:
+        projections = {"qkvz": 2 * keys + 2 * values, "ba": 2 * heads}
+    else:
+        projections = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    for name, rows in projections.items():
+        yield Tensor(f"{prefix}.in_proj_{name}.weight", (rows, hidden), Role.INPUT)
+    yield Tensor(f"{prefix}.conv1d.weight", (2 * keys + values, 1, config["linear_conv_kernel_dim"]), Role.FILTER)
+    yield Tensor(f"{prefix}.A_log", (heads,), Role.DECAY_LOG_RATE, is_fp32=not is_next)
+    yield Tensor(f"{prefix}.dt_bias", (heads,), Role.DECAY_BIAS)
+    yield Tensor(f"{prefix}.norm.weight", (config["linear_value_head_dim"],), Role.NORM, is_fp32=not is_next)
+    yield Tensor(f"{prefix}.out_proj.weight", (hidden, values), Role.OUTPUT)
+
+
+def _softmax_experts(prefix: str, config: Config) -> Iterator[Tensor]:
+    hidden, count, width = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    yield Tensor(f"{prefix}.gate.weight", (count, hidden), Role.INPUT)
+    if config["model_type"] == "qwen3_next":
+        for expert in range(count):
+            yield from _mlp(f"{prefix}.experts.{expert}", hidden, width)
+    else:
+        yield Tensor(f"{prefix}.experts.gate_up_proj", (count, 2 * width, hidden), Role.INPUT)
+        yield Tensor(f"{prefix}.experts.down_proj", (count, hidden, width), Role.OUTPUT)
+    yield from _mlp(f"{prefix}.shared_expert", hidden, config["shared_expert_intermediate_size"])
+    yield Tensor(f"{prefix}.shared_expert_gate.weight", (1, hidden), Role.INPUT)
+
+
 def _grouped_attention(prefix: str, config: Config) -> Iterator[Tensor]:
     hidden, heads, kv_heads = config["hidden_size"], config["num_attention_heads"], config["num_key_value_heads"]
     size = config.get("head_dim", hidden // heads)
-    yield Tensor(f"{prefix}.q_proj.weight", (heads * size, hidden), Role.INPUT)
+    yield Tensor(f"{prefix}.q_proj.weight", (heads * size * (2 if _is_qwen_hybrid(config) else 1), hidden), Role.INPUT)
     for part in "kv":
         yield Tensor(f"{prefix}.{part}_proj.weight", (kv_heads * size, hidden), Role.INPUT)
-    if config["model_type"] == "qwen3":
+    if config["model_type"] != "llama":
         for part in "qk":
-            yield Tensor(f"{prefix}.{part}_norm.weight", (size,), Role.NORM)
+            yield _norm(f"{prefix}.{part}_norm", size, config)
     yield Tensor(f"{prefix}.o_proj.weight", (hidden, heads * size), Role.OUTPUT)
 
 
-def _layer(index: int, config: Config) -> Iterator[Tensor]:
-    prefix, hidden = f"model.layers.{index}", config["hidden_size"]
-    yield Tensor(f"{prefix}.input_layernorm.weight", (hidden,), Role.NORM)
-    yield Tensor(f"{prefix}.post_attention_layernorm.weight", (hidden,), Role.NORM)
-    if config["model_type"] != "kimi_linear":
-        yield from _grouped_attention(f"{prefix}.self_attn", config)
-    elif index + 1 in config["linear_attn_config"]["kda_layers"]:
-        yield from _delta_attention(f"{prefix}.self_attn", config)
-    else:
-        yield from _latent_attention(f"{prefix}.self_attn", config)
-    if "num_experts" in config and index >= config["first_k_dense_replace"]:
-        yield from _experts(f"{prefix}.block_sparse_moe", config)
-    else:
-        yield from _mlp(f"{prefix}.mlp", hidden, config["intermediate_size"])
+def _mixer(prefix: str, index: int, config: Config) -> Iterator[Tensor]:
+    if config["model_type"] == "kimi_linear":
+        is_linear = index + 1 in config["linear_attn_config"]["kda_layers"]
+        return (_delta_attention if is_linear else _latent_attention)(f"{prefix}.self_attn", config)
+    if (index + 1) % config.get("full_attention_interval", 1):
+        return _gated_delta_net(f"{prefix}.linear_attn", config)
+    return _grouped_attention(f"{prefix}.self_attn", config)
 
 
-def shards(config: Config, tensors_per_file: int) -> dict[str, list[Tensor]]:
-    """The tensors by file, in the model's order."""
-    table = (config["vocab_size"], config["hidden_size"])
-    tied = config["tie_word_embeddings"]
-    tensors = [Tensor("model.embed_tokens.weight", table, Role.HEAD if tied else Role.EMBEDDING)]
+def _feed_forward(prefix: str, index: int, config: Config) -> Iterator[Tensor]:
+    if "num_experts" not in config or index < config.get("first_k_dense_replace", 0):
+        return _mlp(f"{prefix}.mlp", config["hidden_size"], config["intermediate_size"])
+    if _is_qwen_hybrid(config):
+        return _softmax_experts(f"{prefix}.mlp", config)
+    return _sigmoid_experts(f"{prefix}.block_sparse_moe", config)
+
+
+def _tensors(config: Config) -> Iterator[Tensor]:
+    body, hidden = "model.language_model" if "text_config" in config else "model", config["hidden_size"]
+    table, tied = (config["vocab_size"], hidden), config["tie_word_embeddings"]
+    yield Tensor(f"{body}.embed_tokens.weight", table, Role.HEAD if tied else Role.EMBEDDING)
     if not tied:
-        tensors.append(Tensor("lm_head.weight", table, Role.HEAD))
+        yield Tensor("lm_head.weight", table, Role.HEAD)
     for index in range(config["num_hidden_layers"]):
-        tensors.extend(_layer(index, config))
-    tensors.append(Tensor("model.norm.weight", table[1:], Role.NORM))
-    groups = [tensors[start : start + tensors_per_file] for start in range(0, len(tensors), tensors_per_file)]
+        prefix = f"{body}.layers.{index}"
+        yield _norm(f"{prefix}.input_layernorm", hidden, config)
+        yield from _mixer(prefix, index, config)
+        yield _norm(f"{prefix}.post_attention_layernorm", hidden, config)
+        yield from _feed_forward(prefix, index, config)
+    yield _norm(f"{body}.norm", hidden, config)
+
+    # One tensor stands for each part that plain text generation leaves unused.
+    if _is_qwen_hybrid(config):
+        yield _norm("mtp.norm", hidden, config)
+    if "text_config" in config:
+        yield Tensor("model.visual.merger.norm.weight", (hidden,), Role.NORM)
+
+
+def tensors_of(config: Config) -> list[Tensor]:
+    return list(_tensors(text_config(config)))
+
+
+def shards(config: Config, most: int = 20) -> dict[str, list[Tensor]]:
+    """The tensors in files of about equal size."""
+    tensors = tensors_of(config)
+    share = sum(math.prod(tensor.shape) for tensor in tensors) / most
+    groups: list[list[Tensor]] = [[]]
+    filled = 0
+    for tensor in tensors:
+        if filled >= share:
+            groups.append([])
+            filled = 0
+        groups[-1].append(tensor)
+        filled += math.prod(tensor.shape)
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
 
 

@@ -5,22 +5,17 @@ import functools
 import inspect
 import itertools
 import math
+import sys
 
 import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
-from transformers.models.kimi_linear import modeling_kimi_linear
 
 FP8_MAX = 448
 SCALE_BLOCK = 128
-NEVER_QUANTIZED = ("lm_head", "f_b_proj", "g_b_proj", "kv_b_proj")  # Nor are the embedding and the router.
+NEVER_QUANTIZED = ("lm_head", "f_b_proj", "g_b_proj", "kv_b_proj", "shared_expert_gate")  # Nor embedding or router.
 BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 LENGTH_MULTIPLE = {"cpu": 16, "cuda": 256}  # A CPU pays for padding, and a GPU for each batch.
-
-# Always the plain PyTorch recurrence, whose cost grows with the size of its chunks.
-modeling_kimi_linear.chunk_kimi_delta_attention = functools.partial(
-    inspect.unwrap(modeling_kimi_linear.chunk_kimi_delta_attention), chunk_size=16
-)
 
 # cuDNN would take fp32 convolutions in TF32, and would compile attention anew for each length.
 torch.backends.cudnn.enabled = False
@@ -49,7 +44,7 @@ def fp8_experts(module, inputs, picked, weights):
         tokens, ranks = torch.where(picked == expert)
         gate, up = (fp8_linear(inputs[tokens], half) for half in module.gate_up_proj[expert].chunk(2))
         outputs = fp8_linear(functional.silu(gate) * up, module.down_proj[expert])
-        total.index_add_(0, tokens, outputs * weights[tokens, ranks, None])
+        total.index_add_(0, tokens, outputs.float() * weights[tokens, ranks, None])
     return total.to(inputs.dtype)
 
 
@@ -64,6 +59,15 @@ def emulate_fp8(model):
     return emulation
 
 
+def use_plain_recurrences(model):
+    """transformers would call FLA if it is installed. Small chunks make its own code for KDA much cheaper."""
+    module = sys.modules[type(model).__module__]
+    for name, chunk_size in (("chunk_kimi_delta_attention", 16), ("torch_chunk_gated_delta_rule", 64)):
+        function = getattr(module, name, None)
+        if inspect.isfunction(function):
+            setattr(module, name, functools.partial(inspect.unwrap(function), chunk_size=chunk_size))
+
+
 class Oracle:
     """For checkpoints whose values are all exact in BF16."""
 
@@ -72,6 +76,7 @@ class Oracle:
             folder, dtype=torch.bfloat16, device_map=device, experts_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), f"transformers disagrees with the checkpoint's layout: {report}"
+        use_plain_recurrences(model)
         self._device = device
         self._models = {"fp32": copy.deepcopy(model).float(), "bf16": model, "fp8": emulate_fp8(model)}
 

@@ -30,6 +30,12 @@ constexpr std::string_view kLlama = R"({
   "model_type": "llama", "vocab_size": 500, "hidden_size": 256, "num_hidden_layers": 1, "rms_norm_eps": 1e-5,
   "max_position_embeddings": 4096, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128})";
 
+constexpr std::string_view kQwen3Next = R"({
+  "model_type": "qwen3_next", "vocab_size": 500, "hidden_size": 256, "num_hidden_layers": 4, "rms_norm_eps": 1e-6,
+  "max_position_embeddings": 4096, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128,
+  "linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_experts": 4, "num_experts_per_tok": 2,
+  "moe_intermediate_size": 64})";
+
 Shape stored_shape(const Weight& weight) {
   if (weight.name.ends_with("A_log")) return {1, 1, weight.cols, 1};
   if (weight.name.ends_with("conv1d.weight")) return {weight.rows, 1, weight.cols};
@@ -160,6 +166,29 @@ TEST_F(LoadTest, RefusesDenseSettingsByName) {
                   });
 }
 
+TEST_F(LoadTest, RefusesQwenHybridSettingsByName) {
+  expect_refusals(kQwen3Next, {
+                                  {R"({"linear_key_head_dim": 64})", "linear_key_head_dim"},
+                                  {R"({"linear_num_key_heads": 3})", "linear_num_key_heads"},
+                                  {R"({"attn_output_gate": false})", "attn_output_gate"},
+                                  {R"({"output_gate_type": "sigmoid"})", "output_gate_type"},
+                                  {R"({"partial_rotary_factor": 0.3})", "partial_rotary_factor"},
+                                  {R"({"partial_rotary_factor": 2})", "partial_rotary_factor"},
+                                  {R"({"shared_expert_intermediate_size": 128})", "shared_expert_intermediate_size"},
+                                  {R"({"model_type": "qwen3_5_moe", "norm_topk_prob": false})", "norm_topk_prob"},
+                                  {R"({"model_type": "qwen3_5", "text_config": {"quantization_config": {}}})",
+                                   "text_config.quantization_config"},
+                              });
+}
+
+TEST_F(LoadTest, FollowsQwensLayerSettings) {
+  configure(kQwen3Next, R"({"decoder_sparse_step": 2, "mlp_only_layers": [1], "partial_rotary_factor": 0.5})");
+  const Model model = dummy();
+  EXPECT_EQ(count_expert_blocks(model), 1);
+  EXPECT_TRUE(std::holds_alternative<Experts>(model.blocks[7]));
+  EXPECT_EQ(std::get<GroupedAttention>(model.blocks[6]).frequencies.size(), 64);
+}
+
 TEST_F(LoadTest, FollowsTheExpertSettings) {
   configure(kKimiLinear, R"({"first_k_dense_replace": 0, "moe_renormalize": false, "num_shared_experts": 0})");
   const Model model = dummy();
@@ -217,22 +246,40 @@ TEST_F(LoadTest, ReadsTheGenerationConfig) {
   EXPECT_THAT([&] { load_generation_defaults(folder.path()); }, is_refused_with("generation_config.json: top_p is 95"));
 }
 
-class PublishedKimiLinear : public LoadTest {
- protected:
-  void SetUp() override {
-    const char* shared = std::getenv("HEADRACE_SHARED_DIR");
-    if (shared == nullptr) GTEST_SKIP() << "HEADRACE_SHARED_DIR is not set";
-    std::filesystem::copy_file(std::filesystem::path(shared) / "configs/Kimi-Linear-48B-A3B-Instruct.json",
-                               folder.path() / "config.json");
-  }
-};
-
-TEST_F(PublishedKimiLinear, HasThePublishedTotals) {
-  const Model model = load(expected_tensors());
+int64_t count_parameters(const Model& model) {
   int64_t parameters = 0;
   for (const Weight* weight : weights_of(model)) parameters += weight->size();
+  return parameters;
+}
+
+class Published : public LoadTest {
+ protected:
+  void SetUp() override {
+    if (shared_ == nullptr) GTEST_SKIP() << "HEADRACE_SHARED_DIR is not set";
+  }
+
+  void use_config(const std::string& name) const {
+    configure(read_json_file(std::filesystem::path(shared_) / "configs" / (name + ".json")).dump());
+  }
+
+ private:
+  const char* shared_ = std::getenv("HEADRACE_SHARED_DIR");
+};
+
+TEST_F(Published, QwenTextModelsHaveTheirTotals) {
+  for (const auto& [name, parameters] : {std::pair<const char*, int64_t>{"Qwen3-Next-80B-A3B-Instruct", 79'674'391'296},
+                                         {"Qwen3.5-35B-A3B", 34'660'610'688},
+                                         {"Qwen3.5-0.8B", 752'393'024}}) {
+    use_config(name);
+    EXPECT_EQ(count_parameters(dummy()), parameters) << name;
+  }
+}
+
+TEST_F(Published, KimiLinearHasItsTotals) {
+  use_config("Kimi-Linear-48B-A3B-Instruct");
+  const Model model = load(expected_tensors());
   EXPECT_EQ(weights_of(model).size(), 20'493);
-  EXPECT_EQ(parameters, 49'122'681'728);
+  EXPECT_EQ(count_parameters(model), 49'122'681'728);
   EXPECT_EQ(model.max_positions, 1'048'576);
   EXPECT_EQ(lay_out_cache(model).page_tokens, 256);
 
@@ -245,7 +292,8 @@ TEST_F(PublishedKimiLinear, HasThePublishedTotals) {
 
 // The expected figures were derived apart from this code, for an H100 that reads 3.22 TB/s and multiplies at
 // 781 TFLOP/s in BF16 and 1,353 in FP8.
-TEST_F(PublishedKimiLinear, CostsWhatItsShapeImplies) {
+TEST_F(Published, KimiLinearCostsWhatItsShapeImplies) {
+  use_config("Kimi-Linear-48B-A3B-Instruct");
   const Model model = dummy(/*quantize=*/true);
   const auto tokens_per_second = [&](int streams, int context) {
     return streams * 3.22e12 / decode_bytes(model, streams, context, expected_distinct_experts(model, streams));

@@ -1,0 +1,57 @@
+#include "models/common.h"
+
+#include <cmath>
+#include <string>
+
+#include "models/families.h"
+#include "models/rope.h"
+
+namespace headrace {
+
+bool is_first_kind(const Config& config, std::string_view key, int layer, std::string_view first,
+                   std::string_view second) {
+  const auto kinds = config.get<std::vector<std::string>>(key);
+  if (layer >= std::ssize(kinds) || (kinds[layer] != first && kinds[layer] != second)) {
+    config.refuse(key, fmt::format("but must give {:?} or {:?} for layer {}", first, second, layer));
+  }
+  return kinds[layer] == first;
+}
+
+GroupedAttention grouped_attention(const Config& config, const WeightSource& layer, const AttentionVariant& variant) {
+  const int heads = config.integer("num_attention_heads", 1, kMaxHeads);
+  const int kv_heads = config.integer("num_key_value_heads", 1, heads, heads);
+  if (heads % kv_heads != 0) config.refuse("num_key_value_heads", "but must divide num_attention_heads");
+  const int size = config.integer("head_dim", 2, kMaxHeadSize, variant.default_head_size);
+  if (size % 2 != 0) config.refuse("head_dim", "but a head's size must be even");
+
+  const WeightSource mixer = layer / "self_attn";
+  mixer.spare("rotary_emb.inv_freq");  // Older checkpoints store the frequencies.
+  const std::vector<Weight> query_and_gate = variant.output_gate
+                                                 ? split_rows(mixer.input("q_proj", 2 * heads * size), {size, size})
+                                                 : std::vector{mixer.input("q_proj", heads * size)};
+  const auto head_norm = [&](std::string_view module) {
+    return variant.head_norms ? std::optional(mixer.norm(module, size)) : std::nullopt;
+  };
+  return {
+      .norm = layer.norm("input_layernorm"),
+      .heads = heads,
+      .kv_heads = kv_heads,
+      .head_size = size,
+      .scale = static_cast<float>(1 / std::sqrt(size)),
+      .query = query_and_gate[0],
+      .key = mixer.input("k_proj", kv_heads * size),
+      .value = mixer.input("v_proj", kv_heads * size),
+      .gate = variant.output_gate ? std::optional(query_and_gate[1]) : std::nullopt,
+      .query_norm = head_norm("q_norm"),
+      .key_norm = head_norm("k_norm"),
+      .frequencies = rope_frequencies(config, size, variant.rotated_share),
+      .output = mixer.output("o_proj", heads * size),
+  };
+}
+
+FeedForward feed_forward(const Config& config, const WeightSource& layer, std::string_view module) {
+  return {.norm = layer.norm("post_attention_layernorm"),
+          .mlp = (layer / module).mlp(config.integer("intermediate_size", 1, kMaxWidth))};
+}
+
+}  // namespace headrace

@@ -1,0 +1,152 @@
+// Qwen3-Next, and the text model of Qwen3.5 and 3.6. Three layers in four mix tokens with Gated DeltaNet
+// (arXiv:2412.06464), and the fourth with gated attention that rotates a quarter of each head. The feed-forward
+// networks are dense, or mixtures of experts behind a softmax router. The families differ in how they store their
+// matrices.
+#include <algorithm>
+#include <string>
+
+#include "models/common.h"
+#include "models/families.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kSize = DeltaRule::kHeadSize;
+constexpr AttentionVariant kAttention{
+    .default_head_size = 256, .head_norms = true, .output_gate = true, .rotated_share = 0.25};
+
+struct Projections {
+  Weight query, key, value, gate, beta, decay;
+};
+
+using ReadProjections = Projections (*)(const WeightSource& mixer, int key_heads, int heads);
+
+// Qwen3-Next: two matrices, whose rows are grouped by key head.
+Projections grouped_projections(const WeightSource& mixer, int key_heads, int heads) {
+  const int ratio = heads / key_heads;
+  const auto qkvz = split_rows(mixer.input("in_proj_qkvz", 2 * (key_heads + heads) * kSize),
+                               {kSize, kSize, ratio * kSize, ratio * kSize});
+  const auto ba = split_rows(mixer.input("in_proj_ba", 2 * heads), {ratio, ratio});
+  return {qkvz[0], qkvz[1], qkvz[2], qkvz[3], ba[0], ba[1]};
+}
+
+// Qwen3.5: four matrices.
+Projections plain_projections(const WeightSource& mixer, int key_heads, int heads) {
+  const auto qkv = split_rows(mixer.input("in_proj_qkv", (2 * key_heads + heads) * kSize),
+                              {key_heads * kSize, key_heads * kSize, heads * kSize});
+  return {qkv[0],
+          qkv[1],
+          qkv[2],
+          mixer.input("in_proj_z", heads * kSize),
+          mixer.input("in_proj_b", heads),
+          mixer.input("in_proj_a", heads)};
+}
+
+DeltaRule gated_delta_net(const Config& config, const WeightSource& layer, ReadProjections read_projections) {
+  const int heads = config.integer("linear_num_value_heads", 1, kMaxHeads);
+  const int key_heads = config.integer("linear_num_key_heads", 1, heads);
+  if (heads % key_heads != 0) config.refuse("linear_num_key_heads", "but must divide linear_num_value_heads");
+
+  const WeightSource mixer = layer / "linear_attn";
+  const Projections in = read_projections(mixer, key_heads, heads);
+  const auto filters = split_rows(mixer.filter("conv1d", (2 * key_heads + heads) * kSize, DeltaRule::kFilterTaps),
+                                  {in.query.rows, in.key.rows, in.value.rows});
+  return {
+      .norm = layer.norm("input_layernorm"),
+      .heads = heads,
+      .key_heads = key_heads,
+      .query = in.query,
+      .key = in.key,
+      .value = in.value,
+      .query_filter = filters[0],
+      .key_filter = filters[1],
+      .value_filter = filters[2],
+      .decay = DeltaRule::HeadDecay{in.decay},
+      .decay_bias = mixer.vector("dt_bias", {heads}, Split::kColumns, kDummyDecayBias),
+      .decay_log_rate = mixer.vector("A_log", {heads}, Split::kColumns, kDummyDecayLogRate),
+      .beta = in.beta,
+      .gate = in.gate,
+      .gate_activation = DeltaRule::GateActivation::kSilu,
+      .head_norm = mixer.norm("norm", kSize, {.epsilon = layer.trunk().norm.epsilon, .offset = 0}),
+      .output = mixer.output("out_proj", heads * kSize),
+  };
+}
+
+// One checkpoint may have both layouts.
+std::vector<GatedMlp> routed_experts(const WeightSource& experts, int count, int width) {
+  std::vector<GatedMlp> routed(count);
+  if (!experts.stores("gate_up_proj")) {
+    for (int index = 0; index < count; ++index) routed[index] = (experts / index).mlp(width);
+    return routed;
+  }
+  const int hidden = experts.trunk().hidden_size;
+  const auto gate_up = experts.stack("gate_up_proj", count, 2 * width, hidden, Split::kRows);
+  const auto down = experts.stack("down_proj", count, hidden, width, Split::kColumns);
+  for (int index = 0; index < count; ++index) {
+    const auto halves = split_rows(gate_up[index], {width, width});
+    routed[index] = {.gate = halves[0], .up = halves[1], .down = down[index]};
+  }
+  return routed;
+}
+
+Experts experts(const Config& config, const WeightSource& layer) {
+  const int count = config.integer("num_experts", 1, kMaxExperts);
+  const int width = config.integer("moe_intermediate_size", 1, kMaxWidth);
+  config.expect("shared_expert_intermediate_size", width);
+  const int hidden = layer.trunk().hidden_size;
+  const WeightSource mixture = layer / "mlp";
+  return {
+      .norm = layer.norm("post_attention_layernorm"),
+      .router = mixture.exact("gate", count, hidden, Split::kReplicated),
+      .scoring = Experts::Scoring::kSoftmax,
+      .selection_bias = std::nullopt,
+      .active = config.integer("num_experts_per_tok", 1, count),
+      .renormalize = config.find<bool>("norm_topk_prob").value_or(true),
+      .routed = routed_experts(mixture / "experts", count, width),
+      .shared = (mixture / "shared_expert").mlp(width),
+      .shared_gate = mixture.exact("shared_expert_gate", 1, hidden, Split::kReplicated),
+  };
+}
+
+bool has_delta_rule(const Config& config, int layer) {
+  if (config.has("layer_types"))
+    return is_first_kind(config, "layer_types", layer, "linear_attention", "full_attention");
+  return (layer + 1) % config.integer("full_attention_interval", 1, kMaxLayers, 4) != 0;
+}
+
+bool has_experts(const Config& config, int layer) {
+  const auto dense_layers = config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
+  return config.integer("num_experts", 0, kMaxExperts, 0) > 0 && std::ranges::count(dense_layers, layer) == 0 &&
+         (layer + 1) % config.integer("decoder_sparse_step", 1, kMaxLayers, 1) == 0;
+}
+
+std::vector<Block> hybrid_blocks(const Config& config, const WeightSource& layers, ReadProjections projections) {
+  config.expect("linear_key_head_dim", kSize);
+  config.expect("linear_value_head_dim", kSize);
+  config.expect("linear_conv_kernel_dim", DeltaRule::kFilterTaps);
+  config.expect("attn_output_gate", true);
+  config.expect("use_sliding_window", false);
+  if (config.find<std::string>("output_gate_type") != "silu") config.expect("output_gate_type", "swish");
+
+  std::vector<Block> blocks;
+  for (int index = 0; index < layers.trunk().layers; ++index) {
+    const WeightSource layer = layers / index;
+    blocks.push_back(has_delta_rule(config, index) ? Block(gated_delta_net(config, layer, projections))
+                                                   : grouped_attention(config, layer, kAttention));
+    blocks.push_back(has_experts(config, index) ? Block(experts(config, layer)) : feed_forward(config, layer));
+  }
+  return blocks;
+}
+
+}  // namespace
+
+std::vector<Block> qwen3_next_blocks(const Config& config, const WeightSource& layers) {
+  return hybrid_blocks(config, layers, grouped_projections);
+}
+
+std::vector<Block> qwen3_5_blocks(const Config& config, const WeightSource& layers) {
+  config.expect("norm_topk_prob", true);
+  return hybrid_blocks(config, layers, plain_projections);
+}
+
+}  // namespace headrace
