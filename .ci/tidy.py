@@ -57,9 +57,9 @@ def is_clean(file: str, command: list[str] | None, tool: bytes, cache: Path) -> 
     record = cache / fingerprint(file, command, tool)
     if record.exists():
         return True
-    result = subprocess.run(
-        [CLANG_TIDY, "--quiet", file, "--", *command[1:]], capture_output=True, text=True, check=False
-    )
+    # Clang blames std::stable_sort's callers for a deprecated call inside libstdc++ 12. The compiler reports real ones.
+    flags = [*command[1:], "-Wno-deprecated-declarations"]
+    result = subprocess.run([CLANG_TIDY, "--quiet", file, "--", *flags], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
         return False
