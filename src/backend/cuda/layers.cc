@@ -51,20 +51,32 @@ class Placer {
   }
 
   Mixer place(const GroupedAttention& block) {
-    if (block.head_size != 64 && block.head_size != 128) {
-      throw SetupError(
-          fmt::format("the GPU kernels take attention heads of 64 or 128, not {}; use --device cpu", block.head_size));
+    if (block.head_size != 64 && block.head_size != 128 && block.head_size != 256) {
+      throw SetupError(fmt::format("the GPU kernels take attention heads of 64, 128 or 256, not {}; use --device cpu",
+                                   block.head_size));
     }
-    return {.input = store_.matrix({&block.query, &block.key, &block.value}),
+    const int rotary_pairs = static_cast<int>(block.frequencies.size());
+    if (rotary_pairs % 8 != 0) {
+      throw SetupError(
+          fmt::format("the GPU kernels rotate a multiple of 16 channels, not {}; use --device cpu", 2 * rotary_pairs));
+    }
+    WeightStore::Parts inputs = {&block.query, &block.key, &block.value};
+    if (block.gate) inputs.push_back(&*block.gate);
+    const int first_key = padded_rows(block.query);
+    const int first_value = first_key + padded_rows(block.key);
+    const int first_gate = first_value + padded_rows(block.value);
+    return {.input = store_.matrix(inputs),
             .args = GroupedAttentionArgs{.shape = {block.heads, block.kv_heads, block.head_size},
                                          .scale = block.scale,
                                          .query_norm = block.query_norm ? place(*block.query_norm) : Norm{},
                                          .key_norm = block.key_norm ? place(*block.key_norm) : Norm{},
                                          .frequencies = store_.floats(block.frequencies),
+                                         .rotary_pairs = rotary_pairs,
                                          .cache = next_cache(),
                                          .queries = projected_from(0),
-                                         .keys = projected_from(padded_rows(block.query)),
-                                         .values = projected_from(padded_rows(block.query) + padded_rows(block.key)),
+                                         .keys = projected_from(first_key),
+                                         .values = projected_from(first_value),
+                                         .gates = block.gate ? projected_from(first_gate) : PerToken<const bf16>{},
                                          .out = memory_.mixed,
                                          .limits = memory_.limits,
                                          .workspace = memory_.workspace},

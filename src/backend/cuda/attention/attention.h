@@ -1,6 +1,6 @@
-// The attention mixers between their input and output projections. Each call appends the rows' tokens to their pages and
-// attends causally. The unwritten part of a page is undefined. Decoding can be captured in a graph and then serves any
-// context. headrace::LatentAttention and headrace::GroupedAttention have the equations and what a token caches.
+// The attention mixers between their input and output projections. Each call appends the rows' tokens to their pages
+// and attends causally. The unwritten part of a page is undefined. Decoding can be captured in a graph and then serves
+// any context. headrace::LatentAttention and headrace::GroupedAttention have the equations and what a token caches.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -37,17 +37,19 @@ void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows,
 struct GroupedAttentionShape {
   int heads = 0;
   int kv_heads = 0;
-  int head_size = 0;  // 64 or 128.
+  int head_size = 0;  // 64, 128 or 256.
 };
 
 struct GroupedAttentionArgs {
   GroupedAttentionShape shape;
   float scale = 0;
   Norm query_norm, key_norm;           // Each is skipped if it has no weight.
-  const float* frequencies = nullptr;  // [head_size / 2]
+  const float* frequencies = nullptr;  // [rotary_pairs]
+  int rotary_pairs = 0;                // A multiple of 8, and at most head_size / 2.
 
   KvCache cache;
   PerToken<const bf16> queries, keys, values;  // As projected.
+  PerToken<const bf16> gates;                  // [heads][head_size], before the sigmoid. Without data there is no gate.
   PerToken<bf16> out;                          // [heads][head_size]
   StepLimits limits;
   void* workspace = nullptr;  // Sized for `limits`, and undefined on entry.

@@ -48,19 +48,24 @@ struct Decode {
 
   __device__ int strand_tiles_of(int row) const { return ceil_div(key_count(rows.rows[row]), kDecodeKeys); }
 
-  // Loads `tiles` tiles of one strand, from `place` on, as job number `n`. One thread calls it.
-  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Place& place, int tiles,
-                           int share) const {
-    const DeviceRow row = rows.rows[place.row];
-    const int strand_tiles = strand_tiles_of(place.row);
-    const int strand_in_row = place.offset / strand_tiles;
-    const int strand = place.row * split.row_strands() + strand_in_row;
-    const int first_tile = place.offset % strand_tiles;
-    const int head_in_group = strand_in_row % split.group_strands() * Split::kStrandHeads;
-    const int head = strand_in_row / split.group_strands() * split.group + head_in_group;
+  // Consecutive tiles of one strand.
+  struct Part {
+    int row;
+    int strand_in_row;
+    int first_tile;
+    int tiles;
+  };
+
+  // Loads job number `n`. One thread calls it.
+  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Part& part, int share) const {
+    const auto [row_index, strand_in_row, first_tile, tiles] = part;
+    const DeviceRow row = rows.rows[row_index];
+    const int strand_tiles = strand_tiles_of(row_index);
+    const int strand = row_index * split.row_strands() + strand_in_row;
+    const StrandHeads heads = split.heads_of(strand_in_row);
     const Job job{.tiles = tiles,
                   .blank_keys = max((first_tile + tiles) * kDecodeKeys - key_count(row), 0),
-                  .heads = min(split.group - head_in_group, Split::kStrandHeads),
+                  .heads = heads.count,
                   .slot = strand + static_cast<int>(blockIdx.x)};
 
     // Earlier steps wrote all tiles but the strand's last, so the ring can fill before the queries exist.
@@ -69,11 +74,11 @@ struct Decode {
     for (int tile = 0; tile <= tiles; ++tile) {
       if (tile == early) {
         wait_for_earlier_kernels();
-        shared.jobs.post(n, job, queries, {.row = place.row * split.heads + head, .count = job.heads});
+        shared.jobs.post(n, job, queries, {.row = row_index * split.heads + heads.first, .count = heads.count});
       }
       if (tile == tiles) break;
       const int first = (first_tile + tile) * kDecodeKeys;
-      const KeyRun run{rows.pages + row.kv_pages, head, first, min(key_count(row) - first, kDecodeKeys)};
+      const KeyRun run{rows.pages + row.kv_pages, heads.first, first, min(key_count(row) - first, kDecodeKeys)};
       shared.stages.fill(loaded + tile, [&](auto& stage, Mbarrier& barrier) { cache.load(stage, barrier, run); });
     }
     if (first_tile == 0) split.parts[strand] = {job.slot, 1 + ceil_div(strand_tiles - tiles, share)};
@@ -81,19 +86,23 @@ struct Decode {
 
   __device__ void load(Shared& shared) const {
     const int row_strands = split.row_strands();
-    const auto row_tiles = [&](int row) { return row_strands * strand_tiles_of(row); };
-    const int total = sum_over_rows(rows.count, row_tiles);
-    const int share = ceil_div(total, split.blocks);
-    const int first = static_cast<int>(blockIdx.x) * share;
-    const int tiles = min(total - first, share);
+    const int all_tiles = row_strands * sum_over_rows(rows.count, [&](int row) { return strand_tiles_of(row); });
+    const int share = max(ceil_div(all_tiles, split.blocks), 1);
+    const auto shares_of = [&](int row) { return ceil_div(strand_tiles_of(row), share); };
+    const bool pads = share > 1 && row_strands * sum_over_rows(rows.count, shares_of) <= split.blocks;
+    const auto length_of = [&](int row) { return pads ? shares_of(row) * share : strand_tiles_of(row); };
+
     unsigned n = 0;
-    for (int loaded = 0; loaded < tiles; ++n) {
-      const Place place = locate(rows.count, first + loaded, row_tiles);
-      const int strand_tiles = strand_tiles_of(place.row);
-      const int job_tiles = min(strand_tiles - place.offset % strand_tiles, tiles - loaded);
-      if (elect_one()) load_job(shared, n, loaded, place, job_tiles, share);
+    for (int loaded = 0; loaded < share; ++n) {
+      const int next = static_cast<int>(blockIdx.x) * share + loaded;
+      const Place place = locate(rows.count, next, [&](int row) { return row_strands * length_of(row); });
+      if (place.row == rows.count) break;
+      const int length = length_of(place.row);
+      const int first_tile = place.offset % length;
+      const int tiles = min(strand_tiles_of(place.row) - first_tile, share - loaded);
+      if (elect_one()) load_job(shared, n, loaded, {place.row, place.offset / length, first_tile, tiles}, share);
       __syncwarp();
-      loaded += job_tiles;
+      loaded += pads ? share : tiles;
     }
     if (lane_index() == 0) shared.jobs.close(n);
     // Other idle blocks leave at once, which makes room for the next kernel.
@@ -116,7 +125,9 @@ struct Decode {
       if (head < 0) continue;
       const int64_t result = int64_t{job.slot} * split.slot_heads() + head;
       bf16* to = split.values + result * Cache::kValueSize + warpgroup * kValues;
-      flash.for_each_piece(half, sum, [&](int column, uint4 piece) { store_piece(to + column, piece); });
+      const float factor = __fdividef(1, sum);
+#pragma unroll
+      for (int n = 0; n < Attention::kPieces; ++n) store_piece(to + flash.column(n), flash.piece(half, n, factor));
       if (warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[result] = flash.log_sum(half, sum);
     }
   }

@@ -50,6 +50,8 @@ struct SharedSoftmax {
 template <int kKeys, int kValues>
 class Flash {
  public:
+  static constexpr int kPieces = kValues / (4 * kPieceValues);  // Of results, for each thread and query.
+
   // What suspend() writes for each thread.
   static constexpr int kSavedVectors = kValues / 8 + 1;
 
@@ -134,6 +136,7 @@ class Flash {
   }
 
   __device__ void decay_values() {
+    if (__all_sync(kAllLanes, decay_[0] == 1 && decay_[1] == 1)) return;  // Most tiles bring no new maximum.
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) out_[i] *= decay_[half_of(i)];
   }
@@ -160,21 +163,17 @@ class Flash {
 
   __device__ float log_sum(int half, float sum) const { return max_[half] + __log2f(sum); }
 
-  // Calls use(column, piece) with this thread's share of the results of query(half). A piece belongs at its column once
-  // it has gone through transpose_in_quad().
-  template <typename Use>
-  __device__ void for_each_piece(int half, float sum, const Use& use) const {
-    const float inverse = __fdividef(1, sum);
-    const auto word = [&](int column) {
-      const int i = column / 2 + 2 * half;
-      return pack_bf16(out_[i] * inverse, out_[i + 1] * inverse);
+  // Piece `n` of this thread's share of the results of query(half), times `factor`. It belongs at column(n) once it has
+  // gone through transpose_in_quad().
+  __device__ uint4 piece(int half, int n, float factor) const {
+    const auto word = [&](int j) {
+      const int i = 16 * n + 4 * j + 2 * half;
+      return pack_bf16(out_[i] * factor, out_[i + 1] * factor);
     };
-#pragma unroll
-    for (int column = 0; column < kValues; column += 32) {
-      use(column + lane_index() % 4 * kPieceValues,
-          uint4{word(column), word(column + 8), word(column + 16), word(column + 24)});
-    }
+    return {word(0), word(1), word(2), word(3)};
   }
+
+  __device__ static int column(int n) { return (4 * n + lane_index() % 4) * kPieceValues; }
 
   // Saves this thread's state between tiles in every `stride`-th vector, from where a later kernel can resume it.
   __device__ void suspend(float4* to, int stride) const {

@@ -1,6 +1,7 @@
 // Grouped-query attention. One kernel normalises, rotates and appends; then decoding and prefill both read the pages.
 #include <algorithm>
 #include <numbers>
+#include <type_traits>
 
 #include "backend/cuda/attention/decode.cuh"
 #include "backend/cuda/attention/prefill.cuh"
@@ -9,7 +10,7 @@ namespace headrace::cuda {
 namespace attention {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMostThreads = 512;
 
 struct Workspace {
   PerToken<bf16> queries;  // [tokens][heads][head_size], rotated
@@ -32,39 +33,30 @@ __device__ float2 rotation(int position, float frequency) {
   return result;
 }
 
-// Normalises and rotates `count` heads. A thread holds a piece of a head's first half and its partners in the second.
-template <int kSize>
-__device__ void rotate_heads(const bf16* from, bf16* to, int count, const Norm& norm, const float2* rotations) {
-  constexpr int kHalf = kSize / 2;
-  constexpr int kLanes = kHalf / kPieceValues;
-  const int column = lane_index() % kLanes * kPieceValues;
-  for (int first = 0; first < count; first += kThreads / kLanes) {
-    const int head = first + static_cast<int>(threadIdx.x) / kLanes;
-    const int at = min(head, count - 1) * kSize + column;  // Idle lanes take part in the norm's shuffles.
-    Floats halves[] = {Floats::of(load_piece(from + at)), Floats::of(load_piece(from + at + kHalf))};
-    if (norm.weight != nullptr) {
-      normalize<kLanes>(halves, {Floats::load(norm.weight + column), Floats::load(norm.weight + column + kHalf)},
-                        norm.epsilon);
-    }
-#pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) {
-      const float2 turn = rotations[column + i];
-      const float x = halves[0].values[i];
-      const float y = halves[1].values[i];
-      halves[0].values[i] = x * turn.x - y * turn.y;
-      halves[1].values[i] = y * turn.x + x * turn.y;
-    }
-    if (head < count) {
-      store_piece(to + at, halves[0].rounded());
-      store_piece(to + at + kHalf, halves[1].rounded());
-    }
-  }
+// One of a token's heads: the queries come first, then the keys and the values.
+struct Head {
+  const bf16* from = nullptr;  // None past the last head.
+  bf16* to = nullptr;
+  Norm norm;
+  bool rotates = false;
+};
+
+__device__ Head find_head(const GroupedAttentionArgs& args, int index, int token, bf16* queries, bf16* cached) {
+  const auto [heads, kv_heads, size] = args.shape;
+  const int key = index - heads;
+  const int value = key - kv_heads;
+  if (key < 0) return {args.queries[token] + index * size, queries + index * size, args.query_norm, true};
+  if (value < 0) return {args.keys[token] + key * size, cached + key * size, args.key_norm, true};
+  if (value < kv_heads) return {args.values[token] + value * size, cached + key * size};
+  return {};
 }
 
-// A block for each live token.
+// The grid runs over the live tokens and their heads. A thread takes two pieces of a head: either a piece that turns
+// and its partners, or two that stay.
 template <int kSize>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     rotate_and_append_kernel(const GroupedAttentionArgs args, const Rows rows, const Workspace workspace) {
+  constexpr int kLanes = kSize / (2 * kPieceValues);
   __shared__ float2 rotations[kSize / 2];
   let_next_kernel_start();
   const Place place = locate(rows.count, blockIdx.x, [&](int row) { return rows.rows[row].token_count; });
@@ -72,18 +64,47 @@ __global__ void __launch_bounds__(kThreads)
   const DeviceRow& row = rows.rows[place.row];
   const int token = row.first_token + place.offset;
   const int position = row.position + place.offset;
-  const int key_values = args.shape.kv_heads * kSize;
-  bf16* cached = cached_token(args.cache, rows.pages + row.kv_pages, position, 2 * key_values);
-  if (threadIdx.x < kSize / 2) rotations[threadIdx.x] = rotation(position, args.frequencies[threadIdx.x]);
+  bf16* cached = cached_token(args.cache, rows.pages + row.kv_pages, position, 2 * args.shape.kv_heads * kSize);
+  const Head head =
+      find_head(args, (blockIdx.y * blockDim.x + threadIdx.x) / kLanes, token, workspace.queries[token], cached);
+
+  const int pairs = args.rotary_pairs;
+  const int pair = lane_index() % kLanes * kPieceValues;
+  const int columns[] = {pair < pairs ? pair : pair + pairs, pair < pairs ? pair + pairs : pair + kSize / 2};
+  const PieceNorm<kLanes> norm(head.norm, columns[0], columns[1]);
+  for (int i = threadIdx.x; i < pairs; i += blockDim.x) rotations[i] = rotation(position, args.frequencies[i]);
   __syncthreads();
   wait_for_earlier_kernels();
 
-  rotate_heads<kSize>(args.queries[token], workspace.queries[token], args.shape.heads, args.query_norm, rotations);
-  rotate_heads<kSize>(args.keys[token], cached, args.shape.kv_heads, args.key_norm, rotations);
-  for (int column = threadIdx.x * kPieceValues; column < key_values; column += kThreads * kPieceValues) {
-    store_piece(cached + key_values + column, load_piece(args.values[token] + column));
+  const auto load = [&](int column) {
+    return Floats::of(head.from != nullptr ? load_piece(head.from + column) : uint4{});
+  };
+  Floats pieces[] = {load(columns[0]), load(columns[1])};
+  norm.apply(pieces);
+  if (head.rotates && pair < pairs) {
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) {
+      const float2 turn = rotations[pair + i];
+      const float x = pieces[0].values[i];
+      const float y = pieces[1].values[i];
+      pieces[0].values[i] = x * turn.x - y * turn.y;
+      pieces[1].values[i] = y * turn.x + x * turn.y;
+    }
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.drawn_jobs = 0;
+  if (head.from != nullptr) {
+    store_piece(head.to + columns[0], pieces[0].rounded());
+    store_piece(head.to + columns[1], pieces[1].rounded());
+  }
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) *workspace.drawn_jobs = 0;
+}
+
+template <int kSize>
+void rotate_and_append(const GroupedAttentionArgs& args, const Rows& rows, int tokens, const Workspace& workspace,
+                       cudaStream_t stream) {
+  const int threads = round_up((args.shape.heads + 2 * args.shape.kv_heads) * kSize / (2 * kPieceValues), kWarpSize);
+  launch(rotate_and_append_kernel<kSize>,
+         {dim3(tokens, ceil_div(threads, kMostThreads)), std::min(threads, kMostThreads)}, stream, args, rows,
+         workspace);
 }
 
 // Serves as decoding's Cache and as prefill's Source.
@@ -94,6 +115,7 @@ struct CachedHeads {
   static constexpr int kKeys = kDecodeKeys;
   static constexpr int kWarpgroups = 1;
   static constexpr int kStages = 512 / kSize;
+  static constexpr bool kMayGate = true;
   static constexpr bool kPacked = false;
 
   struct Stage {
@@ -132,25 +154,17 @@ struct CachedHeads {
   }
 };
 
-template <int kSize>
-void decode(const GroupedAttentionArgs& args, const Rows& rows, const Workspace& workspace, cudaStream_t stream) {
-  launch(rotate_and_append_kernel<kSize>, {rows.count, kThreads}, stream, args, rows, workspace);
-  launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, workspace.split,
-                args.scale, stream);
-  merge_parts(workspace.split, rows, args.out, stream);
-}
-
-template <int kSize>
-void prefill(const GroupedAttentionArgs& args, const Rows& rows, const Workspace& workspace, cudaStream_t stream) {
-  launch(rotate_and_append_kernel<kSize>, {count_tokens(rows, args.limits), kThreads}, stream, args, rows, workspace);
-  launch_prefill(CachedHeads<kSize>(args, CachePolicy::kNormal), workspace.queries,
-                 {{rows}, args.shape.heads, args.scale, args.out, workspace.drawn_jobs}, stream);
-}
-
-Workspace workspace_of(const GroupedAttentionArgs& args) {
-  invariant(args.shape.head_size == 64 || args.shape.head_size == 128, "grouped attention has heads of 64 or 128");
+// Calls run(size, workspace) with the head size as a constant.
+template <typename Run>
+void dispatch(const GroupedAttentionArgs& args, const Run& run) {
+  invariant(args.rotary_pairs % kPieceValues == 0 && 2 * args.rotary_pairs <= args.shape.head_size,
+            "the rotated channels are whole pieces of a head");
   Carver carver(args.workspace);
-  return {carver, args.shape, args.limits};
+  const Workspace workspace(carver, args.shape, args.limits);
+  if (args.shape.head_size == 64) return run(std::integral_constant<int, 64>{}, workspace);
+  if (args.shape.head_size == 128) return run(std::integral_constant<int, 128>{}, workspace);
+  if (args.shape.head_size == 256) return run(std::integral_constant<int, 256>{}, workspace);
+  broken_invariant("grouped attention has heads of 64, 128 or 256");
 }
 
 }  // namespace
@@ -166,13 +180,22 @@ void grouped_attention_decode(const GroupedAttentionArgs& args, const Rows& rows
   using namespace attention;
   if (rows.count == 0) return;
   invariant(rows.count <= args.limits.rows, "the decoding rows are within the step's limits");
-  (args.shape.head_size == 64 ? decode<64> : decode<128>)(args, rows, workspace_of(args), stream);
+  dispatch(args, [&]<int kSize>(std::integral_constant<int, kSize>, const Workspace& workspace) {
+    rotate_and_append<kSize>(args, rows, rows.count, workspace, stream);
+    launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, workspace.split,
+                  args.scale, stream);
+    merge_parts(workspace.split, rows, args.gates, args.out, stream);
+  });
 }
 
 void grouped_attention_prefill(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
   using namespace attention;
   if (rows.count == 0) return;
-  (args.shape.head_size == 64 ? prefill<64> : prefill<128>)(args, rows, workspace_of(args), stream);
+  dispatch(args, [&]<int kSize>(std::integral_constant<int, kSize>, const Workspace& workspace) {
+    rotate_and_append<kSize>(args, rows, count_tokens(rows, args.limits), workspace, stream);
+    launch_prefill(CachedHeads<kSize>(args, CachePolicy::kNormal), workspace.queries,
+                   {{rows}, args.shape.heads, args.scale, args.gates, args.out, workspace.drawn_jobs}, stream);
+  });
 }
 
 }  // namespace headrace::cuda

@@ -14,20 +14,13 @@ inline constexpr int kQuerySize = kHeadSize + kSharedKeySize;
 
 size_t latent_decode_workspace_bytes(int heads, const StepLimits& limits);
 
-// The latent norm's weights, spread over a warp as a Latent is.
-struct LatentNorm {
-  Floats weights[2];
-  float epsilon;
-
-  __device__ explicit LatentNorm(const Norm& norm)
-      : weights{Floats::load(norm.weight + lane_index() * kPieceValues),
-                Floats::load(norm.weight + lane_index() * kPieceValues + kLatentSize / 2)},
-        epsilon(norm.epsilon) {}
-};
-
 // One token's c | r, held by a warp.
 class Latent {
  public:
+  using Normalizer = PieceNorm<kWarpSize>;
+
+  __device__ static Normalizer normalizer(const Norm& norm) { return {norm, column(0), column(1)}; }
+
   __device__ explicit Latent(const bf16* from) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
@@ -35,9 +28,9 @@ class Latent {
     }
   }
 
-  __device__ void apply(const LatentNorm& norm) {
+  __device__ void normalize(const Normalizer& norm) {
     Floats latent[] = {Floats::of(pieces_[0]), Floats::of(pieces_[1])};
-    normalize<kWarpSize>(latent, norm.weights, norm.epsilon);
+    norm.apply(latent);
     pieces_[0] = latent[0].rounded();
     pieces_[1] = latent[1].rounded();
   }

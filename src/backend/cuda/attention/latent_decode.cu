@@ -142,11 +142,11 @@ __device__ void absorb(const LatentAttentionArgs& args, int rows, int head, int 
 __device__ void append(const LatentAttentionArgs& args, const Rows& rows, int index) {
   if (index >= rows.count || rows.rows[index].token_count == 0) return;
   const DeviceRow& row = rows.rows[index];
-  const LatentNorm norm(args.latent_norm);
+  const auto norm = Latent::normalizer(args.latent_norm);
   bf16* to = cached_token(args.cache, rows.pages + row.kv_pages, row.position, kCachedValues);
   wait_for_earlier_kernels();
   Latent latent(args.compressed[index]);
-  latent.apply(norm);
+  latent.normalize(norm);
   latent.store(to);
 }
 
@@ -263,7 +263,7 @@ void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, 
   launch(absorb_and_append_kernel, {product_grid(args.heads, rows.count, ceil_div(rows.count, kWarps)), kThreads},
          stream, args, rows, workspace.latents);
   launch_decode(cache, workspace.latents.data, rows, workspace.split, args.scale, stream);
-  merge_parts(workspace.split, rows, workspace.latents, stream);
+  merge_parts(workspace.split, rows, {}, workspace.latents, stream);
   launch(expand_kernel, {product_grid(args.heads, rows.count, 0), kThreads}, stream, args, rows, workspace.latents);
 }
 

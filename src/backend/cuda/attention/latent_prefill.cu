@@ -41,13 +41,13 @@ __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
   const DeviceRow row = pass.rows.rows[place.row];
   const int key = pass.first_key_of(place.row) + place.offset;
   bf16* cached = cached_token(args.cache, pass.rows.pages + row.kv_pages, key, kCachedValues);
-  const LatentNorm norm(args.latent_norm);
+  const auto norm = Latent::normalizer(args.latent_norm);
   wait_for_earlier_kernels();
 
   const bool is_new = key >= row.position;
   Latent latent(is_new ? args.compressed[row.first_token + key - row.position] : cached);
   if (is_new) {
-    latent.apply(norm);
+    latent.normalize(norm);
     latent.store(cached);
   }
   latent.store(workspace.latents[index]);
@@ -59,6 +59,7 @@ struct ExpandedLatents {
   static constexpr int kValueSize = kHeadSize;
   static constexpr int kKeys = 128;
   static constexpr int kStages = 2;
+  static constexpr bool kMayGate = false;
   static constexpr bool kPacked = true;
 
   TileMap<kKeys, kHeadSize> expanded;
@@ -81,7 +82,7 @@ void run_pass(const LatentAttentionArgs& args, const Workspace& workspace, const
   const ExpandedLatents source{{workspace.expanded, keys, args.heads * 2 * kHeadSize},
                                {workspace.latents, keys, kCachedValues}};
   launch_prefill(source, args.queries,
-                 {pass, args.heads, args.scale, args.out, workspace.drawn_jobs, workspace.carried}, stream);
+                 {pass, args.heads, args.scale, {}, args.out, workspace.drawn_jobs, workspace.carried}, stream);
 }
 
 Rows some_of(const Rows& rows, int first, int count) {

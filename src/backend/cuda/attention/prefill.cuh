@@ -4,7 +4,7 @@
 //
 // `Source` describes where keys and values are:
 //
-//   kKeySize, kValueSize, kKeys (in a tile), kStages
+//   kKeySize, kValueSize, kKeys (in a tile), kStages, kMayGate
 //   kPacked                                whether it counts keys through the pass, and not from the row's start
 //   load_keys(tile, barrier, run), load_values(tile, barrier, run)
 #pragma once
@@ -39,6 +39,7 @@ struct PrefillArgs {
   Pass pass;
   int heads = 0;
   float scale = 0;
+  PerToken<const bf16> gates;  // If it has data, its sigmoid multiplies the results.
   PerToken<bf16> out;
   int* drawn_jobs = nullptr;  // Zeroed by an earlier kernel.
   float4* carried = nullptr;  // Needed only by passes that suspend or resume.
@@ -200,6 +201,26 @@ struct Prefill {
     return args.carried + int64_t{job.carry} * Attention::kSavedVectors * kPrefillConsumers + threadIdx.x;
   }
 
+  __device__ void store(const Attention& flash, const Job& job, int warpgroup, int half) const {
+    const int query = warpgroup * kWarpgroupRows + flash.query(half);
+    const int token = job.first_token + query;
+    const int first_column = job.head * Source::kValueSize;
+    const bool exists = query >= job.blank_queries;
+    const bool has_gate = Source::kMayGate && args.gates.data != nullptr;
+    uint4 gates[Attention::kPieces];
+#pragma unroll
+    for (int n = 0; n < Attention::kPieces; ++n) {
+      gates[n] = has_gate && exists ? load_piece(args.gates[token] + first_column + flash.column(n)) : uint4{};
+    }
+    const float factor = __fdividef(1, flash.sum(half));
+#pragma unroll
+    for (int n = 0; n < Attention::kPieces; ++n) {
+      uint4 piece = transpose_in_quad(flash.piece(half, n, factor));
+      if (has_gate) piece = gated(piece, gates[n]);
+      if (exists) store_piece(args.out[token] + first_column + flash.column(n), piece);
+    }
+  }
+
   __device__ void consume(Shared& shared, int warpgroup) const {
     if (warpgroup == 1) named_barrier_arrive(kFirstTurnBarrier, kPrefillConsumers);
     unsigned consumed = 0;
@@ -212,16 +233,9 @@ struct Prefill {
       attend(flash, shared, n, consumed, job, warpgroup);
       if (args.pass.suspends()) {
         flash.suspend(carried(job), kPrefillConsumers);
-        continue;
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int query = warpgroup * kWarpgroupRows + flash.query(half);
-        bf16* to = args.out[job.first_token + query] + job.head * Source::kValueSize;
-        flash.for_each_piece(half, flash.sum(half), [&](int column, uint4 piece) {
-          piece = transpose_in_quad(piece);
-          if (query >= job.blank_queries) store_piece(to + column, piece);
-        });
+      } else {
+        store(flash, job, warpgroup, 0);
+        store(flash, job, warpgroup, 1);
       }
     }
     if (warpgroup == 0) named_barrier_sync(kFirstTurnBarrier, kPrefillConsumers);  // The last turn that was offered.

@@ -74,7 +74,11 @@ inline constexpr int kPieceValues = 8;
 __device__ inline uint4 load_piece(const bf16* from) { return *reinterpret_cast<const uint4*>(from); }
 
 // To global memory. The compiler may split a plain assignment into four stores.
-__device__ inline void store_piece(bf16* to, uint4 piece) { __stwb(reinterpret_cast<uint4*>(to), piece); }
+__device__ inline void store_piece(bf16* to, uint4 piece) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(piece.x),
+               "r"(piece.y), "r"(piece.z), "r"(piece.w)
+               : "memory");
+}
 
 // A piece in fp32.
 struct alignas(16) Floats {
@@ -111,21 +115,47 @@ struct alignas(16) Floats {
   }
 };
 
-// The RMS norm of a vector that kLanes lanes hold, each with two pieces and their weights.
-template <int kLanes>
-__device__ inline void normalize(Floats (&pieces)[2], const Floats (&weights)[2], float epsilon) {
-  float squares = 0;
+// piece * sigmoid(gate)
+__device__ inline uint4 gated(uint4 piece, uint4 gate) {
+  Floats result = Floats::of(piece);
+  const Floats gates = Floats::of(gate);
 #pragma unroll
-  for (const Floats& piece : pieces) {
-#pragma unroll
-    for (const float value : piece.values) squares += value * value;
-  }
-  const float factor = rsqrtf(warp_sum<kLanes>(squares) / (2 * kLanes * kPieceValues) + epsilon);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) pieces[half].values[i] *= factor * weights[half].values[i];
-  }
+  for (int i = 0; i < kPieceValues; ++i) result.values[i] *= sigmoid(gates.values[i]);
+  return result.rounded();
 }
+
+// An RMS norm of vectors that kLanes lanes hold, each in two pieces. Without weights it changes nothing.
+template <int kLanes>
+class PieceNorm {
+ public:
+  __device__ PieceNorm(const Norm& norm, int first_column, int second_column)
+      : exists_(norm.weight != nullptr), epsilon_(norm.epsilon) {
+    if (!exists_) return;
+    weights_[0] = Floats::load(norm.weight + first_column);
+    weights_[1] = Floats::load(norm.weight + second_column);
+  }
+
+  // Whole warps call it.
+  __device__ void apply(Floats (&pieces)[2]) const {
+    float squares = 0;
+#pragma unroll
+    for (const Floats& piece : pieces) {
+#pragma unroll
+      for (const float value : piece.values) squares += value * value;
+    }
+    const float factor = rsqrtf(warp_sum<kLanes>(squares) / (2 * kLanes * kPieceValues) + epsilon_);
+    if (!exists_) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kPieceValues; ++i) pieces[half].values[i] *= factor * weights_[half].values[i];
+    }
+  }
+
+ private:
+  bool exists_;
+  float epsilon_;
+  Floats weights_[2] = {};
+};
 
 }  // namespace headrace::cuda::attention

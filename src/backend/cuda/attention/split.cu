@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kQuad = 4;
-constexpr int kMostWays = kWarpSize / kQuad;
+constexpr unsigned kMostWays = kWarpSize / kQuad;
 
 // A piece of the weighted sum of some parts.
 struct Sum {
@@ -24,21 +24,24 @@ struct Sum {
     largest = to;
   }
 
-  // Adds every `ways`-th of `count` parts from `way` on. Their results are slot_heads() apart, from number `first` on.
-  __device__ void add(const Split& split, int first, int count, int column, int way, int ways) {
+  // Adds `count` parts, whose results are `stride` apart from number `first` on.
+  __device__ void add(const Split& split, int first, int stride, int count, int column) {
     constexpr int kInFlight = 6;
-    for (int part = way; part < count; part += kInFlight * ways) {
+    const float* log_sum_at = split.log_sums + first;
+    const bf16* piece_at = split.values + int64_t{first} * split.value_size + column;
+    for (; count > 0; count -= kInFlight) {
       uint4 pieces[kInFlight];
       float log_sums[kInFlight];
-      float next = largest;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const bool exists = part + i * ways < count;
-        const int result = first + (part + i * ways) * split.slot_heads();
-        pieces[i] = exists ? load_piece(split.values + int64_t{result} * split.value_size + column) : uint4{};
-        log_sums[i] = exists ? split.log_sums[result] : -INFINITY;
-        next = fmaxf(next, log_sums[i]);
+        pieces[i] = i < count ? load_piece(piece_at) : uint4{};
+        log_sums[i] = i < count ? *log_sum_at : -INFINITY;
+        piece_at += stride * split.value_size;
+        log_sum_at += stride;
       }
+      float next = largest;
+#pragma unroll
+      for (const float log_sum : log_sums) next = fmaxf(next, log_sum);
       rebase(next);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -57,37 +60,54 @@ struct Sum {
   }
 };
 
-// Four neighbouring pieces of a row's output are merged by `ways` quads of a warp, each of which takes some parts.
+// The grid runs over rows, their strands, and the strand's output. Four neighbouring pieces of it are merged by
+// 2^log_ways quads of a warp, each of which takes some of the parts. A chain of latencies, so nothing on it divides.
 __global__ void __launch_bounds__(kThreads)
-    merge_kernel(const Split split, const Rows rows, const PerToken<bf16> out, int ways) {
+    merge_kernel(const Split split, const Rows rows, const PerToken<const bf16> gates, const PerToken<bf16> out,
+                 int log_ways, int log_value_size) {
   let_next_kernel_start();
   const int row = static_cast<int>(blockIdx.x);
-  const int quad = static_cast<int>((blockIdx.y * kThreads + threadIdx.x) / kQuad);
-  const int at = (quad / ways * kQuad + lane_index() % kQuad) * kPieceValues;
-  const int head = at / split.value_size;
-  const int strand =
-      row * split.row_strands() + head / split.group * split.group_strands() + head % split.group / Split::kStrandHeads;
-  const bool is_live = head < split.heads && rows.rows[row].token_count > 0;
+  const int ways = 1 << log_ways;
+  const int quad = static_cast<int>((blockIdx.z * kThreads + threadIdx.x) / kQuad);
+  const int way = quad & (ways - 1);
+  const int at = ((quad >> log_ways) * kQuad + lane_index() % kQuad) * kPieceValues;
+  const int head = at >> log_value_size;
+  const StrandHeads heads = split.heads_of(static_cast<int>(blockIdx.y));
+  const int tokens = rows.rows[row].token_count;
   wait_for_earlier_kernels();
 
-  const Parts parts = is_live ? split.parts[strand] : Parts{};
+  const Parts parts = split.parts[row * gridDim.y + blockIdx.y];
+  const bool is_live = tokens > 0 && head < heads.count;
+  const int column = heads.first * split.value_size + at;
+  const bool stores = is_live && way == 0;
+  const uint4 gate = stores && gates.data != nullptr ? load_piece(gates[row] + column) : uint4{};
   Sum sum;
-  sum.add(split, parts.first_slot * split.slot_heads() + head % split.group % Split::kStrandHeads, parts.count,
-          at % split.value_size, quad % ways, ways);
+  sum.add(split, is_live ? (parts.first_slot + way) * split.slot_heads() + head : 0, ways * split.slot_heads(),
+          is_live ? (parts.count - way + ways - 1) >> log_ways : 0, at & (split.value_size - 1));
 #pragma unroll 1
   for (int distance = kQuad; distance < kQuad * ways; distance *= 2) sum.add_lane(distance);
   sum.piece.scale(__fdividef(1, sum.weight));
   const uint4 piece = transpose_in_quad(sum.piece.rounded());
-  if (is_live && quad % ways == 0) store_piece(out[row] + at, piece);
+  if (stores) store_piece(out[row] + column, gates.data != nullptr ? gated(piece, gate) : piece);
+}
+
+// Blocks start early, wherever the attention has finished. If they are few, they must not crowd the first
+// multiprocessors to come free, whose bandwidth would then bound the merge. Unused shared memory keeps them apart.
+size_t spacing_bytes(dim3 grid) {
+  const bool is_small = 2 * grid.x * grid.y * grid.z <= static_cast<unsigned>(multiprocessor_count());
+  return is_small ? kMaxSharedBytes / 2 + 1024 : 0;
 }
 
 }  // namespace
 
-void merge_parts(const Split& split, const Rows& rows, PerToken<bf16> out, cudaStream_t stream) {
+void merge_parts(const Split& split, const Rows& rows, PerToken<const bf16> gates, PerToken<bf16> out,
+                 cudaStream_t stream) {
   constexpr unsigned kRowsThatFillTheDevice = 32;  // Fewer rows have more parts each, and leave room for more ways.
-  const int ways = std::clamp<int>(kRowsThatFillTheDevice / std::bit_ceil<unsigned>(rows.count), 1, kMostWays);
-  const int threads = split.heads * split.value_size / kPieceValues * ways;
-  launch(merge_kernel, {dim3(rows.count, ceil_div(threads, kThreads)), kThreads}, stream, split, rows, out, ways);
+  const unsigned ways = std::clamp(kRowsThatFillTheDevice / std::bit_ceil<unsigned>(rows.count), 1U, kMostWays);
+  const int threads = round_up<int>(split.slot_heads() * split.value_size / kPieceValues * ways, kWarpSize);
+  const dim3 grid(rows.count, split.row_strands(), ceil_div(threads, kThreads));
+  launch(merge_kernel, {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, rows, gates, out,
+         std::countr_zero(ways), std::countr_zero<unsigned>(split.value_size));
 }
 
 }  // namespace headrace::cuda::attention

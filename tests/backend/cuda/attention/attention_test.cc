@@ -171,6 +171,15 @@ class Trial {
     return index == count - 1 || (index + 1) % 128 < 2 || index % 53 == 0;
   }
 
+  Vector expected_output(const Vector& projected, int head, std::span<const Vector> tokens) const {
+    const auto query = projected.begin() + head * mixer_.query_size;
+    Vector out = mixer_.attend(head, {query, query + mixer_.query_size}, tokens);
+    if (!mixer_.has_gate) return out;
+    const double* gate = &projected[mixer_.first_gate() + head * mixer_.value_size];
+    for (int i = 0; i < mixer_.value_size; ++i) out[i] /= 1 + std::exp(-gate[i]);
+    return out;
+  }
+
   void check_against_reference(const Outcome& outcome) const {
     for_each_row(1, [&](const DeviceRow& row) {
       std::vector<Vector> tokens(row.position);
@@ -179,16 +188,15 @@ class Trial {
       for (int index = 0; index < row.token_count; ++index) {
         const Vector projected = widen(projection(row.first_token + index));
         const auto cached = cache_of(outcome.cache, row, row.position + index);
-        const Vector to_cache(projected.begin() + mixer_.query_values(), projected.end());
+        const Vector to_cache(projected.begin() + mixer_.query_values(), projected.begin() + mixer_.first_gate());
         ASSERT_LT(relative_error(cached, mixer_.cached(to_cache, row.position + index)), kCacheTolerance)
             << "token " << index;
         tokens.push_back(widen(cached));
         if (!is_sampled(index, row.token_count)) continue;
         for (int head = 0; head < mixer_.heads; ++head) {
-          const auto query = projected.begin() + head * mixer_.query_size;
           const auto out = out_of(outcome.out, row.first_token + index);
           ASSERT_LT(relative_error(out.subspan(head * mixer_.value_size, mixer_.value_size),
-                                   mixer_.attend(head, {query, query + mixer_.query_size}, tokens)),
+                                   expected_output(projected, head, tokens)),
                     kOutputTolerance)
               << "token " << index << ", head " << head;
         }
@@ -269,6 +277,7 @@ TEST_F(LatentDecode, MatchesAtTheEdgesOfTilesAndPages) {
 TEST_F(LatentDecode, SplitsLongContexts) {
   const LatentMixer mixer(3);
   Trial(mixer, Phase::kDecode, {{8400}}).check_all();
+  Trial(mixer, Phase::kDecode, std::vector<RowShape>(9, {1024})).check_all();  // Leaves room to pad the strands.
   Trial(mixer, Phase::kDecode, {{5}, {26000}, {1000}}).check_all();
 }
 
@@ -313,9 +322,10 @@ TEST_F(LatentPrefill, ReachesFarPages) {
 }
 
 void check_grouped_shapes(Phase phase, const std::vector<RowShape>& rows) {
-  for (const GroupedMixer& mixer :
-       {GroupedMixer({9, 3, 64}, false), GroupedMixer({16, 8, 128}, true), GroupedMixer({32, 8, 128}, false),
-        GroupedMixer({1, 1, 64}, false), GroupedMixer({142, 2, 64}, true)}) {
+  for (const GroupedMixer& mixer : {GroupedMixer({9, 3, 64}, kLlama), GroupedMixer({16, 8, 128}, kQwen3),
+                                    GroupedMixer({32, 8, 128}, kLlama), GroupedMixer({1, 1, 64}, kLlama),
+                                    GroupedMixer({142, 2, 64}, kQwen3Next), GroupedMixer({16, 2, 256}, kQwen3Next),
+                                    GroupedMixer({8, 2, 256}, kLlama), GroupedMixer({24, 4, 256}, kQwen3Next)}) {
     SCOPED_TRACE(mixer.heads);
     Trial(mixer, phase, rows).check_all();
   }
@@ -324,25 +334,25 @@ void check_grouped_shapes(Phase phase, const std::vector<RowShape>& rows) {
 TEST_F(GroupedDecode, MatchesAtTheEdgesOfTilesAndPages) { check_grouped_shapes(Phase::kDecode, kDecodeEdges); }
 
 TEST_F(GroupedDecode, ServesLargeBatches) {
-  Trial(GroupedMixer({4, 2, 128}, true), Phase::kDecode, many_rows(257, 300, 1)).check_all();
+  Trial(GroupedMixer({4, 2, 128}, kQwen3), Phase::kDecode, many_rows(257, 300, 1)).check_all();
 }
 
 TEST_F(GroupedDecode, RotatesAccuratelyAtLargePositions) {
-  Trial(GroupedMixer({2, 1, 64}, false), Phase::kDecode, {{131'071}}).check_all();
+  Trial(GroupedMixer({2, 1, 64}, kLlama), Phase::kDecode, {{131'071}}).check_all();
 }
 
 TEST_F(GroupedDecode, OneGraphServesAnyRows) {
-  Trial(GroupedMixer({9, 3, 64}, false), Phase::kDecode, kDecodeEdges).check_graph();
+  Trial(GroupedMixer({9, 3, 64}, kLlama), Phase::kDecode, kDecodeEdges).check_graph();
 }
 
 TEST_F(GroupedPrefill, MatchesAtTheEdgesOfTilesAndPages) { check_grouped_shapes(Phase::kPrefill, kPrefillEdges); }
 
 TEST_F(GroupedPrefill, PacksManyShortRows) {
-  Trial(GroupedMixer({4, 2, 128}, true), Phase::kPrefill, many_rows(100, 300, 20)).check_all();
+  Trial(GroupedMixer({4, 2, 128}, kQwen3), Phase::kPrefill, many_rows(100, 300, 20)).check_all();
 }
 
 TEST_F(GroupedPrefill, ReachesFarPages) {
-  Trial(GroupedMixer({2, 1, 64}, true), Phase::kPrefill, {{3000, 200}}, kBeyond32Bits).check_all();
+  Trial(GroupedMixer({2, 1, 256}, kQwen3Next), Phase::kPrefill, {{3000, 200}}, kBeyond32Bits).check_all();
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct MixerCall {
   Phase phase = Phase::kDecode;
   Rows rows;
   KvCache cache;
-  PerToken<const bf16> projected;  // The queries, and after them what the cache is made from.
+  PerToken<const bf16> projected;  // The queries, what the cache is made from, and the gates.
   PerToken<bf16> out;
   StepLimits limits;
   void* workspace = nullptr;
@@ -39,11 +39,13 @@ class Mixer {
   const int query_size;
   const int value_size;
   const int cached_values;
+  const bool has_gate;
 
   virtual ~Mixer() = default;
 
   int query_values() const { return heads * query_size; }
-  int projected_values() const { return query_values() + cached_values; }
+  int first_gate() const { return query_values() + cached_values; }
+  int projected_values() const { return first_gate() + (has_gate ? out_values() : 0); }
   int out_values() const { return heads * value_size; }
 
   virtual size_t workspace_bytes(const StepLimits& limits) const = 0;
@@ -52,12 +54,16 @@ class Mixer {
   // What a token caches, given the part of its projection that follows the queries.
   virtual Vector cached(Vector projected, int position) const = 0;
 
-  // One head's output for the last of the cached `tokens`.
+  // One head's output for the last of the cached `tokens`, before any gate.
   virtual Vector attend(int head, Vector query, std::span<const Vector> tokens) const = 0;
 
  protected:
-  Mixer(int heads, int query_size, int value_size, int cached_values)
-      : heads(heads), query_size(query_size), value_size(value_size), cached_values(cached_values) {}
+  Mixer(int heads, int query_size, int value_size, int cached_values, bool has_gate = false)
+      : heads(heads),
+        query_size(query_size),
+        value_size(value_size),
+        cached_values(cached_values),
+        has_gate(has_gate) {}
 
   float scale() const { return 1 / std::sqrt(static_cast<float>(query_size)); }
   Norm norm(int first_weight) const { return {device_norm_.data() + first_weight, kEpsilon}; }
@@ -141,13 +147,23 @@ class LatentMixer : public Mixer {
   DeviceArray<bf16> device_expand_;
 };
 
+struct GroupedFeatures {
+  bool norms = false;
+  bool gate = false;
+  int rotary_share = 1;  // One in this many channels turns.
+};
+
+inline constexpr GroupedFeatures kLlama{};
+inline constexpr GroupedFeatures kQwen3{.norms = true};
+inline constexpr GroupedFeatures kQwen3Next{.norms = true, .gate = true, .rotary_share = 4};
+
 class GroupedMixer : public Mixer {
  public:
-  GroupedMixer(const GroupedAttentionShape& shape, bool has_norms)
-      : Mixer(shape.heads, shape.head_size, shape.head_size, 2 * shape.kv_heads * shape.head_size),
+  GroupedMixer(const GroupedAttentionShape& shape, const GroupedFeatures& features)
+      : Mixer(shape.heads, shape.head_size, shape.head_size, 2 * shape.kv_heads * shape.head_size, features.gate),
         shape_(shape),
-        has_norms_(has_norms),
-        frequencies_(frequencies(shape.head_size / 2)),
+        has_norms_(features.norms),
+        frequencies_(frequencies(shape.head_size / 2 / features.rotary_share)),
         device_frequencies_(frequencies_) {}
 
   size_t workspace_bytes(const StepLimits& limits) const override {
@@ -160,10 +176,12 @@ class GroupedMixer : public Mixer {
                                     .query_norm = has_norms_ ? norm(0) : Norm{},
                                     .key_norm = has_norms_ ? norm(kKeyWeights) : Norm{},
                                     .frequencies = device_frequencies_.data(),
+                                    .rotary_pairs = static_cast<int>(frequencies_.size()),
                                     .cache = call.cache,
                                     .queries = call.projected,
                                     .keys = call.from_column(query_values()),
                                     .values = call.from_column(query_values() + cached_values / 2),
+                                    .gates = has_gate ? call.from_column(first_gate()) : PerToken<const bf16>{},
                                     .out = call.out,
                                     .limits = call.limits,
                                     .workspace = call.workspace};
