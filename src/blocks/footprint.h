@@ -5,6 +5,7 @@
 
 #include "blocks/blocks.h"
 #include "core/dtype.h"
+#include "delta_rule/page.h"
 
 namespace headrace {
 
@@ -18,7 +19,7 @@ inline int64_t kv_bytes(const Block& block, DType dtype) {
 inline int64_t state_bytes(const Block& block, DType dtype) {
   const auto* rule = std::get_if<DeltaRule>(&block);
   if (rule == nullptr) return 0;
-  return rule->state_values() * size_of(DType::kFloat32) + rule->window_values() * size_of(dtype);
+  return delta_rule::PageLayout{rule->heads, rule->key_heads}.bytes(size_of(dtype));
 }
 
 }  // namespace headrace

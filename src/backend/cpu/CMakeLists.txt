@@ -1,12 +1,22 @@
-headrace_library(cpu
-  SOURCES cpu_backend.cc executor.cc machine.cc network.cc region.cc sampler.cc thread_pool.cc weight_store.cc
-          kernels/attention.cc kernels/delta_rule.cc kernels/matmul.cc kernels/vector.cc
-          layers/attention.cc layers/delta_rule.cc layers/mlp.cc
-  PUBLIC headrace_arena
-  PRIVATE hwy::hwy Threads::Threads)
+headrace_library(cpu_threads SOURCES machine.cc thread_pool.cc PUBLIC Threads::Threads PRIVATE headrace_core hwy::hwy)
 
-# On x86 this leaves the baseline, AVX2, AVX-512, and AVX-512 with BF16 products. The kernels need vectors of a fixed size.
-target_compile_definitions(headrace_cpu PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
-# Kernels view their workspace as fp32 or as BF16.
-target_compile_options(headrace_cpu PRIVATE -fno-strict-aliasing)
+# The pool operations stand alone, because the public library links them too.
+headrace_library(cpu_delta_rule
+  SOURCES delta_rule/delta_rule.cc delta_rule/head_run.cc delta_rule/recurrence.cc
+  PUBLIC headrace_cpu_threads
+  PRIVATE hwy::hwy)
+
+headrace_library(cpu
+  SOURCES cpu_backend.cc executor.cc network.cc region.cc sampler.cc weight_store.cc
+          kernels/attention.cc kernels/convolution.cc kernels/matmul.cc kernels/vector.cc
+          layers/attention.cc layers/delta_rule.cc layers/mlp.cc
+  PUBLIC headrace_arena headrace_cpu_delta_rule
+  PRIVATE hwy::hwy)
+
+foreach(target headrace_cpu_delta_rule headrace_cpu)
+  # On x86 this leaves the baseline, AVX2, AVX-512, and AVX-512 with BF16 products. Kernels need vectors of a fixed size.
+  target_compile_definitions(${target} PRIVATE
+    "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
+  # Kernels view the same bytes as fp32 or as BF16.
+  target_compile_options(${target} PRIVATE -fno-strict-aliasing)
+endforeach()

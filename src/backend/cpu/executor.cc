@@ -78,7 +78,7 @@ void Executor::multiply_gated(std::span<const GatedProduct> products) {
     const int first = task.first_panel * kPanelWidth;
     const size_t count = task.end_panel * kPanelWidth - first;
     for (int token = task.first_token; token < task.first_token + task.tokens; ++token) {
-      apply_gate({gate.out[token] + first, count}, up.out[token] + first);
+      apply_silu_gate({up.out[token] + first, count}, gate.out[token] + first);
     }
   });
 }

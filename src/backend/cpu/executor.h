@@ -42,7 +42,7 @@ struct Norm {
   float epsilon;
 };
 
-// gate.out = silu(gate) * up, for two products of the same shape.
+// up.out = silu(gate) * up, for two products of the same shape.
 struct GatedProduct {
   Product gate, up;
 };

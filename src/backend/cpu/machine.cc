@@ -58,7 +58,7 @@ int parse_threads(std::string_view text) {
   const char* end = std::ranges::find(text, ',');  // Of a list, the first is for the outermost loops.
   int threads = 0;
   if (std::from_chars(text.begin(), end, threads).ptr != end || threads < 1 || threads > kMaxThreads) {
-    throw SetupError(fmt::format("OMP_NUM_THREADS is '{}'; expected a number from 1 to {}.", text, kMaxThreads));
+    throw SetupError(fmt::format("OMP_NUM_THREADS is '{}'; expected a number from 1 to {}", text, kMaxThreads));
   }
   return threads;
 }

@@ -80,8 +80,9 @@ void find_top(std::span<const float> logits, ScoredToken& scored) {
   for (Token token = 0; count > 0 && token < std::ssize(logits); ++token) {
     if (token >= count && logits[token] <= scored.top[count - 1].logprob) continue;
     int place = std::min(token, count - 1);
-    for (; place > 0 && logits[token] > scored.top[place - 1].logprob; --place)
+    for (; place > 0 && logits[token] > scored.top[place - 1].logprob; --place) {
       scored.top[place] = scored.top[place - 1];
+    }
     scored.top[place] = {token, logits[token]};
   }
 }

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels/attention.cc"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/kernels/math-inl.h"
+#include "backend/cpu/kernels/panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {

@@ -1,4 +1,4 @@
-// Functions of vectors that several kernels use. Highway compiles them once for each target.
+// The vectors that kernels work in, and common functions of them. Highway compiles them once for each target.
 #if defined(HEADRACE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef HEADRACE_CPU_MATH_INL_H
 #undef HEADRACE_CPU_MATH_INL_H
@@ -7,18 +7,38 @@
 #endif
 
 #include <hwy/contrib/math/math-inl.h>
-
-#include "backend/cpu/kernels/panel-inl.h"
+#include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using BFloat16 = hwy::bfloat16_t;
+using Float16 = hwy::float16_t;
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+inline constexpr int kLanes = hn::MaxLanes(Floats());
 
 HWY_INLINE Vector splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vector load(const float* values) { return hn::LoadU(Floats(), values); }
 HWY_INLINE void store(Vector vector, float* out) { hn::StoreU(vector, Floats(), out); }
 
-// Saturates below fp32's largest number, and gives zero for minus infinity.
-HWY_INLINE Vector exponential(Vector x) { return hn::Exp(Floats(), hn::Min(x, splat(88))); }
+// The same for 16-bit types, rounding to nearest even.
+template <typename T>
+HWY_INLINE Vector load(const T* values) {
+  return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<T, Floats>(), values));
+}
+
+template <typename T>
+HWY_INLINE void store(Vector vector, T* out) {
+  hn::StoreU(hn::DemoteTo(hn::Rebind<T, Floats>(), vector), hn::Rebind<T, Floats>(), out);
+}
+
+// Saturates below fp32's largest number, gives zero for minus infinity, and keeps NaN.
+HWY_INLINE Vector exponential(Vector x) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Floats(), hn::Min(x, splat(88))));
+}
 
 HWY_INLINE Vector sigmoid(Vector x) { return hn::Div(splat(1), hn::Add(splat(1), exponential(hn::Neg(x)))); }
 HWY_INLINE Vector silu(Vector x) { return hn::Mul(x, sigmoid(x)); }

@@ -36,7 +36,7 @@ struct Fp8Decoder {
   static HWY_INLINE hn::Vec<Words> widen(const int8_t* codes) {
     const hn::Rebind<int16_t, Floats> shorts;
     const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<int8_t, Floats>(), codes)));
-    const auto halves = hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), hn::AndNot(hn::Set(shorts, 0x4000), shifted));
+    const auto halves = hn::BitCast(hn::Rebind<Float16, Floats>(), hn::AndNot(hn::Set(shorts, 0x4000), shifted));
     return hn::BitCast(Words(), hn::PromoteTo(Floats(), halves));
   }
 

@@ -6,25 +6,18 @@
 #define HEADRACE_CPU_PANEL_INL_H
 #endif
 
-#include <hwy/highway.h>
-
 #include <algorithm>
 #include <type_traits>
 
+#include "backend/cpu/kernels/math-inl.h"
 #include "backend/cpu/kernels/types.h"
 #include "core/portable.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using BFloat16 = hwy::bfloat16_t;
-
-using Floats = hn::ScalableTag<float>;
 using Words = hn::RebindToUnsigned<Floats>;
 using Pairs = hn::Repartition<BFloat16, Floats>;
-using Vector = hn::Vec<Floats>;
-inline constexpr int kLanes = hn::MaxLanes(Floats());
 
 // The type in which activations meet weights of type W: BF16 only where the processor multiplies it natively.
 template <typename W>
@@ -33,21 +26,21 @@ using Operand = std::conditional_t<HWY_ARCH_X86 && HWY_NATIVE_DOT_BF16 && std::i
 // Converts `count` activations, and fills the last pair of vectors with zeros.
 template <typename T>
 HWY_INLINE void to_operands(const float* values, int count, T* out) {
-  const auto store = [&](Vector low, Vector high, int at) HWY_ATTR {
+  const auto put = [&](Vector low, Vector high, int at) HWY_ATTR {
     if constexpr (std::is_same_v<T, float>) {
-      hn::StoreU(low, Floats(), out + at);
-      hn::StoreU(high, Floats(), out + at + kLanes);
+      store(low, out + at);
+      store(high, out + at + kLanes);
     } else {
       hn::StoreU(hn::OrderedDemote2To(Pairs(), low, high), Pairs(), out + at);
     }
   };
   int i = 0;
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    store(hn::LoadU(Floats(), values + i), hn::LoadU(Floats(), values + i + kLanes), i);
+    put(load(values + i), load(values + i + kLanes), i);
   }
   if (i < count) {
-    store(hn::LoadN(Floats(), values + i, count - i),
-          hn::LoadN(Floats(), values + i + kLanes, std::max(count - i - kLanes, 0)), i);
+    put(hn::LoadN(Floats(), values + i, count - i),
+        hn::LoadN(Floats(), values + i + kLanes, std::max(count - i - kLanes, 0)), i);
   }
 }
 
@@ -77,8 +70,9 @@ struct Prefetcher {
   template <int kLines>
   HWY_INLINE void advance() {
     HWY_UNROLL(4)
-    for (int line = 0; line < kLines; ++line, address += step)
+    for (int line = 0; line < kLines; ++line, address += step) {
       __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    }
   }
 };
 
@@ -93,7 +87,7 @@ HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weight
     HWY_UNROLL(8)
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (std::is_same_v<W, float>) {
-        words[v] = hn::LoadU(Floats(), weights + v * kLanes);
+        words[v] = load(weights + v * kLanes);
       } else {
         const auto pairs = hn::LoadU(Pairs(), weights + 2 * v * kLanes);
         words[v] = kNative     ? hn::BitCast(Floats(), pairs)
@@ -105,11 +99,11 @@ HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weight
     for (int row = 0; row < kRows; ++row) {
       float word;
       hwy::CopyBytes<sizeof word>(operands + row * stride + part, &word);
-      const Vector operand = hn::Set(Floats(), word);
+      const Vector operand = splat(word);
       HWY_UNROLL(8)
       for (int v = 0; v < kVectors; ++v) {
         if constexpr (kNative) {
-          Vector unused = hn::Zero(Floats());
+          Vector unused = splat(0);
           sums[row][v] = hn::ReorderWidenMulAccumulate(Floats(), hn::BitCast(Pairs(), operand),
                                                        hn::BitCast(Pairs(), words[v]), sums[row][v], unused);
         } else {
@@ -128,7 +122,7 @@ HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_r
   for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
     Vector sums[kRows][kVectors];
     HWY_UNROLL(32)
-    for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(Floats());
+    for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
 
     const Operand<W>* operands = product.operands + first_row * product.operand_stride;
     const W* weights = product.panel + output * kGroup;
@@ -140,8 +134,8 @@ HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_r
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) {
       float* out = product.out[first_row + i / kVectors] + output + i % kVectors * kLanes;
-      const Vector before = product.accumulates ? hn::LoadU(Floats(), out) : hn::Zero(Floats());
-      hn::StoreU(hn::MulAdd(sums[i / kVectors][i % kVectors], hn::Set(Floats(), product.scale), before), Floats(), out);
+      const Vector before = product.accumulates ? load(out) : splat(0);
+      store(hn::MulAdd(sums[i / kVectors][i % kVectors], splat(product.scale), before), out);
     }
   }
   return prefetcher;

@@ -31,8 +31,12 @@ void rms_norm(const float* x, std::span<const float> weight, float epsilon, floa
           [factor](Vector a, Vector b) HWY_ATTR { return hn::Mul(hn::Mul(a, splat(factor)), b); });
 }
 
-void apply_gate(std::span<float> gate, const float* up) {
-  combine(gate.data(), up, gate.size(), gate.data(), [](Vector a, Vector b) HWY_ATTR { return hn::Mul(silu(a), b); });
+void apply_silu_gate(std::span<float> x, const float* gate) {
+  combine(x.data(), gate, x.size(), x.data(), [](Vector a, Vector b) HWY_ATTR { return hn::Mul(a, silu(b)); });
+}
+
+void apply_sigmoid_gate(std::span<float> x, const float* gate) {
+  combine(x.data(), gate, x.size(), x.data(), [](Vector a, Vector b) HWY_ATTR { return hn::Mul(a, sigmoid(b)); });
 }
 
 void add_scaled(std::span<const float> x, float factor, float* out) {
@@ -88,7 +92,8 @@ namespace headrace::cpu {
 
 HWY_EXPORT(vector_target);
 HWY_EXPORT(rms_norm);
-HWY_EXPORT(apply_gate);
+HWY_EXPORT(apply_silu_gate);
+HWY_EXPORT(apply_sigmoid_gate);
 HWY_EXPORT(add_scaled);
 HWY_EXPORT(rotate);
 HWY_EXPORT(finite_maximum);
@@ -100,7 +105,9 @@ void rms_norm(const float* x, std::span<const float> weight, float epsilon, floa
   HWY_DYNAMIC_DISPATCH(rms_norm)(x, weight, epsilon, out);
 }
 
-void apply_gate(std::span<float> gate, const float* up) { HWY_DYNAMIC_DISPATCH(apply_gate)(gate, up); }
+void apply_silu_gate(std::span<float> x, const float* gate) { HWY_DYNAMIC_DISPATCH(apply_silu_gate)(x, gate); }
+
+void apply_sigmoid_gate(std::span<float> x, const float* gate) { HWY_DYNAMIC_DISPATCH(apply_sigmoid_gate)(x, gate); }
 
 void add_scaled(std::span<const float> x, float factor, float* out) {
   HWY_DYNAMIC_DISPATCH(add_scaled)(x, factor, out);

@@ -12,8 +12,11 @@ const char* vector_target();
 // out = weight * x / sqrt(mean(x^2) + epsilon)
 void rms_norm(const float* x, std::span<const float> weight, float epsilon, float* out);
 
-// gate = silu(gate) * up
-void apply_gate(std::span<float> gate, const float* up);
+// x *= silu(gate)
+void apply_silu_gate(std::span<float> x, const float* gate);
+
+// x *= sigmoid(gate)
+void apply_sigmoid_gate(std::span<float> x, const float* gate);
 
 // out += factor * x
 void add_scaled(std::span<const float> x, float factor, float* out);

@@ -102,9 +102,11 @@ class GroupedAttentionLayer final : public Layer {
         query_(block.query, setup),
         key_(block.key, setup),
         value_(block.value, setup),
+        gate_(Projection::if_any(block.gate, setup)),
         output_(setup.weights.add(block.output)),
         query_norm_(block.query_norm),
         key_norm_(block.key_norm),
+        rotated_pairs_(static_cast<int>(block.frequencies.size())),
         rotations_(setup.rotations),
         attention_({.heads = block.heads,
                     .kv_heads = block.kv_heads,
@@ -129,7 +131,15 @@ class GroupedAttentionLayer final : public Layer {
       place_heads(query.out[token], attention_.shape().heads, query_norm_, rotations[token]);
       place_heads(key.out[token], attention_.shape().kv_heads, key_norm_, rotations[token]);
     });
+    if (gate_) gate_heads(pass, executor, mixed);
     executor.multiply({pass.into_residual(output_, mixed)});
+  }
+
+  void gate_heads(const Pass& pass, Executor& executor, Rows mixed) const {
+    const Product gate = gate_->of(pass.input, pass.tokens, executor);
+    executor.multiply({gate});
+    const size_t width = output_->inputs;
+    executor.for_tokens(pass.tokens, [&](int token) { apply_sigmoid_gate({mixed[token], width}, gate.out[token]); });
   }
 
   void update_rotation(int position, float* rotation) const {
@@ -145,13 +155,15 @@ class GroupedAttentionLayer final : public Layer {
     const int size = attention_.shape().key_size;
     for (float* head = row; head < row + heads * size; head += size) {
       if (norm) norm->apply(head, head);
-      rotate(head, rotation, size / 2);
+      rotate(head, rotation, rotated_pairs_);
     }
   }
 
   Projection query_, key_, value_;
+  std::optional<Projection> gate_;
   const Matrix* output_;
   std::optional<Norm> query_norm_, key_norm_;
+  int rotated_pairs_;
   Buffer rotations_;
   std::vector<float> new_frequencies_;  // Empty if an earlier layer leaves the right rotations.
   PagedAttention attention_;
@@ -231,9 +243,8 @@ class LatentAttentionLayer final : public Layer {
 
 std::unique_ptr<Layer> make_layer(const GroupedAttention& block, LayerSetup& setup) {
   if (block.head_size % 2 != 0 || block.head_size > Workspace::kMaxHeadSize) {
-    throw SetupError(
-        fmt::format("The model's attention heads have size {}; the CPU back end takes even sizes up to {}.",
-                    block.head_size, Workspace::kMaxHeadSize));
+    throw SetupError(fmt::format("the CPU kernels take attention heads of an even size up to {}, not {}",
+                                 Workspace::kMaxHeadSize, block.head_size));
   }
   return std::make_unique<GroupedAttentionLayer>(block, setup);
 }

@@ -1,83 +1,187 @@
-#include "backend/cpu/kernels/delta_rule.h"
+#include <cmath>
+#include <optional>
+#include <variant>
 
+#include "backend/cpu/delta_rule/head_run.h"
+#include "backend/cpu/kernels/convolution.h"
+#include "backend/cpu/kernels/vector.h"
 #include "backend/cpu/layers/layer.h"
+#include "delta_rule/page.h"
 
 namespace headrace::cpu {
 namespace {
 
-std::vector<float> read_by_tap(const Weight& filter) {
-  const std::vector<float> by_channel = read_vector(filter);
-  std::vector<float> by_tap(by_channel.size());
-  for (int i = 0; i < filter.size(); ++i) by_tap[i % filter.cols * filter.rows + i / filter.cols] = by_channel[i];
+using headrace::delta_rule::kFilterTaps;
+using headrace::delta_rule::kHeadSize;
+using headrace::delta_rule::PageLayout;
+
+// [tap][query | key | value channels], like the window.
+std::vector<float> read_filters(const DeltaRule& block) {
+  std::vector<float> by_tap;
+  const std::vector<float> filters[] = {read_vector(block.query_filter), read_vector(block.key_filter),
+                                        read_vector(block.value_filter)};
+  for (int tap = 0; tap < kFilterTaps; ++tap) {
+    for (const std::vector<float>& filter : filters) {
+      for (size_t i = tap; i < filter.size(); i += kFilterTaps) by_tap.push_back(filter[i]);
+    }
+  }
   return by_tap;
 }
+
+// The projection of the decay or of the gate: one matrix, or two with a narrow waist.
+class SideProjection {
+ public:
+  SideProjection(const Weight& weight, LayerSetup& setup) : first_(weight, setup) {}
+  SideProjection(const DeltaRule::LowRank& pair, LayerSetup& setup)
+      : first_(pair.down, setup), second_(Projection(pair.up, setup)) {}
+
+  Product start(const Pass& pass, const Executor& executor) const {
+    return first_.of(pass.input, pass.tokens, executor);
+  }
+
+  // Given the product from `start` once it has run, returns the result.
+  Rows finish(const Product& first, Executor& executor) const {
+    if (!second_) return first.out;
+    const Product second = second_->of(first.out, first.tokens, executor);
+    executor.multiply({second});
+    return second.out;
+  }
+
+ private:
+  Projection first_;
+  std::optional<Projection> second_;
+};
 
 class DeltaRuleLayer final : public Layer {
  public:
   DeltaRuleLayer(const DeltaRule& block, LayerSetup& setup)
       : Layer(block.norm),
-        weights_{.heads = block.heads,
-                 .dtype = setup.model.dtype,
-                 .filters = {read_by_tap(block.query_filter), read_by_tap(block.key_filter),
-                             read_by_tap(block.value_filter)},
-                 .decay_bias = read_vector(block.decay_bias),
-                 .decay_log_rate = read_vector(block.decay_log_rate),
-                 .head_norm = read_vector(block.head_norm.weight),
-                 .epsilon = block.head_norm.epsilon},
-        query_(block.query, setup),
-        key_(block.key, setup),
-        value_(block.value, setup),
-        beta_(block.beta, setup),
-        decay_down_(std::get<DeltaRule::ChannelDecay>(block.decay).projection.down, setup),
-        gate_down_(std::get<DeltaRule::LowRank>(block.gate).down, setup),
-        decay_up_(std::get<DeltaRule::ChannelDecay>(block.decay).projection.up, setup),
-        gate_up_(std::get<DeltaRule::LowRank>(block.gate).up, setup),
-        output_(setup.weights.add(block.output)),
-        mixed_(setup.add_buffer(block.output.cols)),
+        block_(block),
+        layout_{.heads = block.heads, .key_heads = block.key_heads},
+        window_type_(setup.model.dtype),
+        page_bytes_(setup.layout.page_bytes),
         state_page_(setup.state_pages++),
-        page_bytes_(setup.layout.page_bytes) {}
+        filters_(read_filters(block)),
+        decay_bias_(read_vector(block.decay_bias)),
+        decay_log_rate_(read_vector(block.decay_log_rate)),
+        head_norm_(block.head_norm),
+        query_(setup.weights.add(block.query)),
+        key_(setup.weights.add(block.key)),
+        value_(setup.weights.add(block.value)),
+        output_(setup.weights.add(block.output)),
+        beta_(block.beta, setup),
+        decay_(std::visit([&](const auto& decay) { return SideProjection(decay.projection, setup); }, block.decay)),
+        gate_(std::visit([&](const auto& gate) { return SideProjection(gate, setup); }, block.gate)),
+        channels_(setup.add_buffer(layout_.window_channels())),
+        mixed_(setup.add_buffer(block.output.cols)) {}
 
  private:
+  // Of a pass's tokens.
+  struct Projections {
+    Rows query, key, value;  // Side by side, as in the window.
+    Rows beta, decay, gate;
+  };
+
   void add_output(const Pass& pass, Executor& executor) override {
-    const auto of = [&](const Projection& projection, Rows in) { return projection.of(in, pass.tokens, executor); };
-    const Product query = of(query_, pass.input);
-    const Product key = of(key_, pass.input);
-    const Product value = of(value_, pass.input);
-    const Product beta = of(beta_, pass.input);
-    const Product decay_down = of(decay_down_, pass.input);
-    const Product gate_down = of(gate_down_, pass.input);
-    const Product decay = of(decay_up_, decay_down.out);
-    const Product gate = of(gate_up_, gate_down.out);
-    executor.multiply({query, key, value, beta, decay_down, gate_down});
-    executor.multiply({decay, gate});
+    const Projections in = project(pass, executor);
+    for_each_head(pass, executor, layout_.window_channels() / kHeadSize,
+                  [&](const Segment& segment, int head) { convolve_head(pass, segment, head, in.query); });
 
     const Rows mixed = executor.rows(mixed_);
-    const auto page_of = [&](std::span<const Page> slot) {
-      return pass.arena + index_of(slot[state_page_]) * page_bytes_;
-    };
-    executor.pool().run(static_cast<int>(pass.segments.size()) * weights_.heads, [&](int task, int /*thread*/) {
-      const Segment& segment = pass.segments[task / weights_.heads];
-      const int first = segment.first_token;
-      advance_head(weights_,
-                   {.tokens = segment.tokens,
-                    .inputs = {query.out.from(first), key.out.from(first), value.out.from(first)},
-                    .decay = decay.out.from(first),
-                    .beta = beta.out.from(first),
-                    .gate = gate.out.from(first),
-                    .out = mixed.from(first),
-                    .read_page = segment.read_state().empty() ? nullptr : page_of(segment.read_state()),
-                    .write_page = page_of(segment.row->write_state)},
-                   task % weights_.heads);
+    const delta_rule::Operation operation = operation_on(in, mixed);
+    for_each_head(pass, executor, block_.heads, [&](const Segment& segment, int head) {
+      delta_rule::HeadRun(operation, row_of(pass, segment), head, segment.row->phase == Phase::kDecode).finish();
+      for (int token = segment.first_token; token < segment.first_token + segment.tokens; ++token) {
+        normalize_and_gate(mixed[token] + head * kHeadSize, in.gate[token] + head * kHeadSize);
+      }
     });
     executor.multiply({pass.into_residual(output_, mixed)});
   }
 
-  DeltaRuleWeights weights_;
-  Projection query_, key_, value_, beta_, decay_down_, gate_down_, decay_up_, gate_up_;
-  const Matrix* output_;
-  Buffer mixed_;
-  int state_page_;
+  template <typename Function>
+  static void for_each_head(const Pass& pass, Executor& executor, int heads, const Function& function) {
+    executor.pool().run(static_cast<int>(pass.segments.size()) * heads,
+                        [&](int task, int /*thread*/) { function(pass.segments[task / heads], task % heads); });
+  }
+
+  Projections project(const Pass& pass, Executor& executor) const {
+    const Product query{query_, pass.input, executor.rows(channels_), pass.tokens};
+    const Product key{key_, pass.input, query.out.from(0, query_->outputs), pass.tokens};
+    const Product value{value_, pass.input, key.out.from(0, key_->outputs), pass.tokens};
+    const Product beta = beta_.of(pass.input, pass.tokens, executor);
+    const Product decay = decay_.start(pass, executor);
+    const Product gate = gate_.start(pass, executor);
+    executor.multiply({query, key, value, beta, decay, gate});
+    return {query.out, key.out, value.out, beta.out, decay_.finish(decay, executor), gate_.finish(gate, executor)};
+  }
+
+  // Null for a slot without pages, which stands for a zero state.
+  std::byte* page_of(const Pass& pass, std::span<const Page> slot) const {
+    return slot.empty() ? nullptr : pass.arena + index_of(slot[state_page_]) * page_bytes_;
+  }
+
+  // `head` counts through the heads of the queries, the keys and the values.
+  void convolve_head(const Pass& pass, const Segment& segment, int head, Rows channels) const {
+    const int channel = head * kHeadSize;
+    const auto window_of = [&](std::span<const Page> slot) {
+      std::byte* page = page_of(pass, slot);
+      return page == nullptr ? nullptr : page + layout_.window_offset() + channel * size_of(window_type_);
+    };
+    convolve({.values = channels.from(segment.first_token, channel),
+              .tokens = segment.tokens,
+              .position = segment.position,
+              .filter = &filters_[channel],
+              .channels = layout_.window_channels(),
+              .window_type = window_type_,
+              .read_window = window_of(segment.read_state()),
+              .write_window = window_of(segment.row->write_state)});
+  }
+
+  delta_rule::Operation operation_on(const Projections& in, Rows out) const {
+    const auto* per_channel = std::get_if<DeltaRule::ChannelDecay>(&block_.decay);
+    return {.heads = block_.heads,
+            .key_heads = block_.key_heads,
+            .type = delta_rule::Type::kFloat32,
+            .query = {in.query.data, in.query.stride},
+            .key = {in.key.data, in.key.stride},
+            .value = {in.value.data, in.value.stride},
+            .beta = {in.beta.data, in.beta.stride},
+            .decay = {.input = {in.decay.data, in.decay.stride},
+                      .per_channel = per_channel != nullptr,
+                      .log_rate = decay_log_rate_.data(),
+                      .bias = decay_bias_.data(),
+                      .lower_bound = per_channel != nullptr ? per_channel->lower_bound.value_or(0) : 0},
+            .scale = 1 / std::sqrt(float{kHeadSize}),
+            .out = {out.data, out.stride}};
+  }
+
+  delta_rule::Row row_of(const Pass& pass, const Segment& segment) const {
+    return {.live = true,
+            .first_token = segment.first_token,
+            .token_count = segment.tokens,
+            .position = segment.position,
+            .from = layout_.slot(page_of(pass, segment.read_state())),
+            .to = layout_.slot(page_of(pass, segment.row->write_state))};
+  }
+
+  void normalize_and_gate(float* head, const float* gate) const {
+    head_norm_.apply(head, head);
+    const bool is_silu = block_.gate_activation == DeltaRule::GateActivation::kSilu;
+    (is_silu ? apply_silu_gate : apply_sigmoid_gate)({head, kHeadSize}, gate);
+  }
+
+  const DeltaRule& block_;
+  PageLayout layout_;
+  DType window_type_;
   int64_t page_bytes_;
+  int state_page_;
+
+  std::vector<float> filters_, decay_bias_, decay_log_rate_;
+  Norm head_norm_;
+  const Matrix *query_, *key_, *value_, *output_;
+  Projection beta_;
+  SideProjection decay_, gate_;
+  Buffer channels_, mixed_;
 };
 
 }  // namespace

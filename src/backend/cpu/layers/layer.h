@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -81,6 +82,10 @@ class Projection {
  public:
   Projection(const Weight& weight, LayerSetup& setup)
       : matrix_(setup.weights.add(weight)), out_(setup.add_buffer(weight.rows)) {}
+
+  static std::optional<Projection> if_any(const std::optional<Weight>& weight, LayerSetup& setup) {
+    return weight ? std::optional(Projection(*weight, setup)) : std::nullopt;
+  }
 
   Product of(Rows in, int tokens, const Executor& executor) const { return {matrix_, in, executor.rows(out_), tokens}; }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -12,7 +13,7 @@ struct Mlp {
   Mlp(const GatedMlp& mlp, WeightStore& weights)
       : gate(weights.add(mlp.gate)), up(weights.add(mlp.up)), down(weights.add(mlp.down)) {}
 
-  // Leaves the input of `down` in `gate_out`.
+  // Leaves the input of `down` in `up_out`.
   GatedProduct first_half(Rows in, Rows gate_out, Rows up_out, int tokens, const int* gather = nullptr) const {
     return {{.matrix = gate, .in = in, .out = gate_out, .tokens = tokens, .gather = gather},
             {.matrix = up, .in = in, .out = up_out, .tokens = tokens, .gather = gather}};
@@ -21,26 +22,44 @@ struct Mlp {
   const Matrix *gate, *up, *down;
 };
 
-// An MLP that every token goes through.
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// An MLP that every token goes through. With an `output_gate`, its output is weighted by sigmoid(output_gate(x)).
 class DenseMlp {
  public:
-  DenseMlp(const GatedMlp& mlp, LayerSetup& setup)
-      : mlp_(mlp, setup.weights), gate_(setup.add_buffer(mlp.gate.rows)), up_(setup.add_buffer(mlp.up.rows)) {}
+  DenseMlp(const GatedMlp& mlp, const std::optional<Weight>& output_gate, LayerSetup& setup)
+      : mlp_(mlp, setup.weights),
+        output_gate_(Projection::if_any(output_gate, setup)),
+        gate_(setup.add_buffer(mlp.gate.rows)),
+        up_(setup.add_buffer(mlp.up.rows)) {}
 
   void add_output(const Pass& pass, Executor& executor) const {
     const GatedProduct gated = mlp_.first_half(pass.input, executor.rows(gate_), executor.rows(up_), pass.tokens);
     executor.multiply_gated({&gated, 1});
-    executor.multiply({pass.into_residual(mlp_.down, gated.gate.out)});
+    if (output_gate_) weigh(pass, executor, gated.up.out);
+    executor.multiply({pass.into_residual(mlp_.down, gated.up.out)});
   }
 
  private:
+  // `down` is linear, so its input can take the weight.
+  void weigh(const Pass& pass, Executor& executor, Rows hidden) const {
+    const Product logit = output_gate_->of(pass.input, pass.tokens, executor);
+    executor.multiply({logit});
+    executor.for_tokens(pass.tokens, [&](int token) {
+      const float weight = sigmoid(*logit.out[token]);
+      for (float& value : std::span(hidden[token], mlp_.down->inputs)) value *= weight;
+    });
+  }
+
   Mlp mlp_;
+  std::optional<Projection> output_gate_;
   Buffer gate_, up_;
 };
 
 class FeedForwardLayer final : public Layer {
  public:
-  FeedForwardLayer(const FeedForward& block, LayerSetup& setup) : Layer(block.norm), mlp_(block.mlp, setup) {}
+  FeedForwardLayer(const FeedForward& block, LayerSetup& setup)
+      : Layer(block.norm), mlp_(block.mlp, std::nullopt, setup) {}
 
  private:
   void add_output(const Pass& pass, Executor& executor) override { mlp_.add_output(pass, executor); }
@@ -64,7 +83,7 @@ class ExpertsLayer final : public Layer {
         up_(setup.scratch.add(std::ssize(picks_), block.routed.front().up.rows)),
         down_(setup.scratch.add(std::ssize(picks_), setup.model.hidden_size)) {
     for (const GatedMlp& expert : block.routed) routed_.emplace_back(expert, setup.weights);
-    if (block.shared) shared_.emplace(*block.shared, setup);
+    if (block.shared) shared_.emplace(*block.shared, block.shared_gate, setup);
     setup.routed_experts += experts();
   }
 
@@ -81,7 +100,11 @@ class ExpertsLayer final : public Layer {
   void add_output(const Pass& pass, Executor& executor) override {
     const Product router = router_.of(pass.input, pass.tokens, executor);
     executor.multiply({router});
-    executor.for_tokens(pass.tokens, [&](int token) { route(router.out[token], picks_of(token)); });
+    executor.for_tokens(pass.tokens, [&](int token) {
+      const std::span scores(router.out[token], routed_.size());
+      score(scores);
+      pick_best(scores, picks_of(token));
+    });
     group_by_expert(pass, executor);
     executor.multiply_gated(first_halves_);
     executor.multiply(second_halves_);
@@ -94,11 +117,21 @@ class ExpertsLayer final : public Layer {
     if (shared_) shared_->add_output(pass, executor);
   }
 
+  // Replaces the router's logits by the experts' scores.
+  void score(std::span<float> logits) const {
+    if (block_.scoring == Experts::Scoring::kSigmoid) {
+      for (float& logit : logits) logit = sigmoid(logit);
+      return;
+    }
+    const auto total = static_cast<float>(exponentiate(logits, std::ranges::max(logits), 1, logits.data()));
+    for (float& power : logits) power /= total;
+  }
+
   // Keeps the best experts so far in order. Even NaN scores leave distinct, valid experts.
-  void route(const float* logits, std::span<Pick> picks) const {
+  void pick_best(std::span<const float> scores, std::span<Pick> picks) const {
     const auto merit = [&](const Pick& pick) { return pick.weight + selection_bias_[pick.expert]; };
     for (int expert = 0; expert < experts(); ++expert) {
-      const Pick candidate{.expert = expert, .weight = 1 / (1 + std::exp(-logits[expert]))};
+      const Pick candidate{.expert = expert, .weight = scores[expert]};
       int place = std::min(expert, block_.active);
       for (; place > 0 && merit(candidate) > merit(picks[place - 1]); --place) {
         if (place < block_.active) picks[place] = picks[place - 1];
@@ -121,10 +154,10 @@ class ExpertsLayer final : public Layer {
       const int tokens = std::exchange(next_row_[expert], row);
       if (tokens == 0) continue;
       const Mlp& mlp = routed_[expert];
-      const Rows gate = executor.rows(gate_).from(row);
+      const Rows up = executor.rows(up_).from(row);
       first_halves_.push_back(
-          mlp.first_half(pass.input, gate, executor.rows(up_).from(row), tokens, &grouped_tokens_[row]));
-      second_halves_.push_back({mlp.down, gate, executor.rows(down_).from(row), tokens});
+          mlp.first_half(pass.input, executor.rows(gate_).from(row), up, tokens, &grouped_tokens_[row]));
+      second_halves_.push_back({mlp.down, up, executor.rows(down_).from(row), tokens});
       pass.reached_experts[first_expert_ + expert] = 1;
       row += tokens;
     }
