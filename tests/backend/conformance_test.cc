@@ -3,18 +3,23 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <tuple>
 
 #include "backend/rig.h"
 #include "backend/tiny_models.h"
+#include "delta_rule/pool.h"
 
 namespace headrace::testing {
 namespace {
 
+using delta_rule::kRingTokens;
+
 constexpr int kLanes = 20;  // Beyond the 16 tokens at which the GPU changes kernels.
 constexpr int kLastLane = kLanes - 1;
+constexpr int kTwoRings = 2 * kRingTokens + 1;  // Decoding steps that take a ring through two flushes.
 
 using Case = std::tuple<Device, Family, WeightFormat>;
 
@@ -39,7 +44,7 @@ class Conformance : public ::testing::TestWithParam<Case> {
     if (!errors.contains(GetParam())) {
       const std::vector<Token> text = random_tokens(300, 99);
       errors[GetParam()] =
-          mean_error(score_on_cpu(model, text), score_on_cpu(tiny_model(family, WeightFormat::kFloat32), text), family);
+          mean_error(score_on_cpu(model, text), score_on_cpu(tiny_model(family, WeightFormat::kFloat32), text), model);
     }
     return errors[GetParam()];
   }
@@ -52,7 +57,7 @@ class Conformance : public ::testing::TestWithParam<Case> {
       EXPECT_TRUE(identical(actual, expected)) << what;
       return;
     }
-    const double error = mean_error(actual, expected, family);
+    const double error = mean_error(actual, expected, model);
     const double tolerance = format_error() * (format == WeightFormat::kFp8Block ? 2 : 3);
     fmt::print("{}: mean logprob error {:.5f}, tolerance {:.5f}\n", what, error, tolerance);
     EXPECT_LE(error, tolerance) << what;
@@ -83,6 +88,9 @@ class Conformance : public ::testing::TestWithParam<Case> {
   WeightFormat format = std::get<WeightFormat>(GetParam());
   Model model = tiny_model(family, format);
 };
+
+// Draws a varied text, and the same one from the same logits.
+Sampling wandering() { return {.distribution = {.temperature = 2, .seed = 7}}; }
 
 std::vector<Row> decode_lanes(Rig& rig, int first, int count) {
   std::vector<Row> rows(count);
@@ -165,6 +173,37 @@ TEST_P(Conformance, RowsCanForkFromOneSlotWithoutChangingIt) {
   for (const int lane : {0, 1, 2}) EXPECT_TRUE(identical(forked[lane], in_place[lane])) << "lane " << lane;
 }
 
+// Three lanes come to the same point. Then one decodes and one prefills, from their own slots or from the third's.
+TEST_P(Conformance, RowsCanForkFromASlotWithPendingRecords) {
+  Rig rig(device, model, options());
+  const auto run = [&](int decoded, bool forks) {
+    for (const int lane : {0, 1, 2}) rig.finish_alone(rig.seat(lane, random_tokens(6, 3), wandering()), decoded);
+    rig[1].extend(random_tokens(decoded % 2 * 20, 4));
+    std::vector<Row> rows = {rig[0].decode(), rig[1].prefill()};
+    if (forks) rows[0].read_state = rows[1].read_state = rig[2].state;
+    rig.run(rows);
+    for (int step = 0; step < kTwoRings; ++step) rig.run(decode_lanes(rig, 0, 3));
+    return rig.all_scores();
+  };
+  for (const int decoded : {1, 2, kRingTokens - 1, kRingTokens, kTwoRings}) {
+    EXPECT_TRUE(identical(run(decoded, true), run(decoded, false))) << decoded << " decoded tokens";
+  }
+}
+
+TEST_P(Conformance, APrefillCanFollowAnyNumberOfDecodingSteps) {
+  Rig rig(device, model, options());
+  Sequence& sequence = rig.seat(0, random_tokens(2, 5), wandering());
+  for (int steps = 1; steps <= kTwoRings; ++steps) {
+    rig.finish_alone(sequence, steps);
+    sequence.extend(random_tokens(steps % 5 == 0 ? 30 : steps % 4, steps));
+  }
+  Scores whole = rig.finish_alone(rig.seat(1, sequence.prompt));
+  Scores alternating = rig.finish_alone(sequence);
+  whole.pop_back();
+  alternating.pop_back();
+  expect_agreement("alternating phases", alternating, whole);
+}
+
 TEST_P(Conformance, ChunkingsAgreeAloneAndBesideDecodingRows) {
   Rig rig(device, model, options());
   const std::vector<Token> prompt = random_tokens(200, 4);
@@ -191,7 +230,7 @@ TEST_P(Conformance, DecodingAgreesWithPrefillAndWithTheCpu) {
   Rig rig(device, model, options());
   for (const int batch : {1, kLanes}) {
     start_lanes(rig, 1, batch - 1);
-    const Sequence& sequence = rig.seat(0, random_tokens(5, 6), {.distribution = {.temperature = 2, .seed = 7}});
+    const Sequence& sequence = rig.seat(0, random_tokens(5, 6), wandering());
     rig.finish_alone(rig[0]);
     for (int step = 0; step < 140; ++step) {
       std::vector<Row> rows = decode_lanes(rig, 0, batch);
@@ -200,8 +239,7 @@ TEST_P(Conformance, DecodingAgreesWithPrefillAndWithTheCpu) {
       rig.run(rows);
     }
     const Scores decoded = sequence.scores;
-    std::vector<Token> text = tokens_of(decoded);
-    text.insert(text.begin(), sequence.prompt.front());
+    const std::vector<Token> text = sequence.text();
 
     Scores prefilled = rig.finish_alone(rig.seat(0, text));
     Scores on_cpu = score_on_cpu(model, text);
@@ -292,7 +330,7 @@ TEST_P(Conformance, ScoresOnlyTheTokensAskedFor) {
 }
 
 TEST_P(Conformance, CountsTheExpertsThatRealTokensReach) {
-  const int blocks = family == Family::kHybrid ? 2 : 0;  // Each picks 2 of 8.
+  const int blocks = expert_blocks(model);  // Each picks 2 of 8.
   Rig rig(device, model, options());
   EXPECT_EQ(rig.run({rig.seat(0, random_tokens(200, 9)).prefill()}).distinct_experts, 8 * blocks);
   EXPECT_EQ(rig.run({rig[0].decode()}).distinct_experts, 2 * blocks);
@@ -304,22 +342,25 @@ TEST_P(Conformance, CountsTheExpertsThatRealTokensReach) {
 }
 
 std::string name_of(const ::testing::TestParamInfo<Case>& info) {
+  constexpr std::array kFamilies = {"Dense", "Hybrid", "Bounded", "Gated"};
+  constexpr std::array kFormats = {"Fp32", "Bf16", "Fp8"};
   const auto [device, family, format] = info.param;
-  return std::string(family == Family::kDense ? "Dense" : "Hybrid") + (format == WeightFormat::kFloat32    ? "Fp32"
-                                                                       : format == WeightFormat::kBFloat16 ? "Bf16"
-                                                                                                           : "Fp8");
+  return std::string(kFamilies.at(static_cast<int>(family))) + kFormats.at(static_cast<int>(format));
 }
 
-using ::testing::Combine;
-using ::testing::Values;
-INSTANTIATE_TEST_SUITE_P(Cpu, Conformance,
-                         Combine(Values(Device::kCpu), Values(Family::kDense, Family::kHybrid),
-                                 Values(WeightFormat::kFloat32, WeightFormat::kBFloat16, WeightFormat::kFp8Block)),
-                         name_of);
-INSTANTIATE_TEST_SUITE_P(Cuda, Conformance,
-                         Combine(Values(Device::kCuda), Values(Family::kDense, Family::kHybrid),
-                                 Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block)),
-                         name_of);
+// The bound on the decay meets no weight, so one format is enough for it.
+std::vector<Case> cases(Device device, std::initializer_list<WeightFormat> formats) {
+  std::vector<Case> all = {{device, Family::kBounded, WeightFormat::kBFloat16}};
+  for (const Family family : {Family::kDense, Family::kHybrid, Family::kGated}) {
+    for (const WeightFormat format : formats) all.emplace_back(device, family, format);
+  }
+  return all;
+}
+
+using enum WeightFormat;
+using ::testing::ValuesIn;
+INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, ValuesIn(cases(Device::kCpu, {kFloat32, kBFloat16, kFp8Block})), name_of);
+INSTANTIATE_TEST_SUITE_P(Cuda, Conformance, ValuesIn(cases(Device::kCuda, {kBFloat16, kFp8Block})), name_of);
 
 }  // namespace
 }  // namespace headrace::testing

@@ -32,6 +32,17 @@ Row Sequence::decode() {
           .top_logprobs = top_logprobs};
 }
 
+std::vector<Token> Sequence::text() const {
+  std::vector<Token> tokens = tokens_of(scores);
+  tokens.insert(tokens.begin(), prompt.front());
+  return tokens;
+}
+
+void Sequence::extend(std::span<const Token> more) {
+  prompt = text();
+  prompt.insert(prompt.end(), more.begin(), more.end());
+}
+
 Rig::Rig(Device device, const Model& model, BackendOptions options) : sequences_(options.max_num_seqs) {
   options.max_model_len = model.max_positions;
   options.pages = options.max_num_seqs * lay_out_cache(model).pages_for(model.max_positions);
@@ -111,7 +122,7 @@ std::vector<Token> tokens_of(const Scores& scores) {
   return ::testing::AssertionSuccess();
 }
 
-double mean_error(const Scores& actual, const Scores& expected, Family family) {
+double mean_error(const Scores& actual, const Scores& expected, const Model& model) {
   if (tokens_of(actual) != tokens_of(expected)) return INFINITY;
   std::vector<double> errors(actual.size());
   for (size_t i = 0; i < actual.size(); ++i) {
@@ -119,7 +130,7 @@ double mean_error(const Scores& actual, const Scores& expected, Family family) {
     if (!actual[i].finite || !expected[i].finite || !std::isfinite(errors[i])) return INFINITY;
   }
   std::ranges::sort(errors);
-  if (family == Family::kHybrid) errors.resize(errors.size() - errors.size() / 10);
+  if (expert_blocks(model) > 0) errors.resize(errors.size() - errors.size() / 10);
   return std::reduce(errors.begin(), errors.end()) / static_cast<double>(errors.size());
 }
 

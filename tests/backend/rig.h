@@ -23,6 +23,11 @@ struct Sequence {
   Row prefill() { return prefill(static_cast<int>(prompt.size()) - position); }
   Row decode();
 
+  // The prompt and all that has been drawn after it.
+  std::vector<Token> text() const;
+  // Makes the text and `more` the prompt, so that a prefill can follow decoding.
+  void extend(std::span<const Token> more);
+
   Lane lane{};
   std::vector<Token> prompt;
   std::vector<Page> kv_pages, state;
@@ -67,7 +72,7 @@ std::vector<Token> tokens_of(const Scores& scores);
 
 // The mean distance between logprobs. Rounding makes nearly tied experts change places for a few tokens in a hundred,
 // with errors a hundred times the usual, so for a model with experts the largest tenth is left out.
-double mean_error(const Scores& actual, const Scores& expected, Family family);
+double mean_error(const Scores& actual, const Scores& expected, const Model& model);
 
 std::optional<std::string> why_unavailable(Device device);
 

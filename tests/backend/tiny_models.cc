@@ -1,8 +1,11 @@
 #include "backend/tiny_models.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <string>
+
+#include "core/error.h"
 
 namespace headrace::testing {
 namespace {
@@ -36,26 +39,21 @@ class Builder {
     return result;
   }
 
-  DeltaRule delta_rule(int heads) {
-    constexpr int kSize = DeltaRule::kHeadSize;
-    const int width = heads * kSize;
-    const auto filter = [&] { return weight(width, DeltaRule::kFilterTaps, WeightFormat::kFloat32, 0, 0.8F); };
-    return {.norm = norm(hidden_),
-            .heads = heads,
-            .key_heads = heads,
-            .query = matrix(width, hidden_),
-            .key = matrix(width, hidden_),
-            .value = matrix(width, hidden_),
-            .query_filter = filter(),
-            .key_filter = filter(),
-            .value_filter = filter(),
-            .decay = DeltaRule::ChannelDecay{{matrix(kSize, hidden_), unquantized(width, kSize)}},
-            .decay_bias = vector(width, -3, 4),  // From a memory of hundreds of tokens to almost none.
-            .decay_log_rate = vector(heads, 0, 1),
-            .beta = matrix(heads, hidden_),
-            .gate = DeltaRule::LowRank{matrix(kSize, hidden_), unquantized(width, kSize)},
-            .head_norm = norm(kSize),
-            .output = matrix(hidden_, width)};
+  DeltaRule kimi_delta_attention(int heads, std::optional<float> lower_bound = std::nullopt) {
+    DeltaRule block = delta_rule(heads, heads);
+    block.decay = DeltaRule::ChannelDecay{low_rank(block.value.rows), lower_bound};
+    block.decay_bias = vector(block.value.rows, -3, 4);  // From a memory of hundreds of tokens to almost none.
+    block.gate = low_rank(block.value.rows);
+    return block;
+  }
+
+  DeltaRule gated_delta_net(int heads, int key_heads) {
+    DeltaRule block = delta_rule(heads, key_heads);
+    block.decay = DeltaRule::HeadDecay{matrix(heads, hidden_)};
+    block.decay_bias = vector(heads, -4, 2);  // Long memories, so that an early fault still shows late.
+    block.gate = matrix(block.value.rows, hidden_);
+    block.gate_activation = DeltaRule::GateActivation::kSilu;
+    return block;
   }
 
   LatentAttention latent_attention(int heads) {
@@ -88,6 +86,13 @@ class Builder {
     return block;
   }
 
+  GroupedAttention gated_attention(int heads, int kv_heads, int size) {
+    GroupedAttention block = grouped_attention(heads, kv_heads, size, true);
+    block.gate = matrix(heads * size, hidden_);
+    block.frequencies.resize(size / 8);
+    return block;
+  }
+
   GatedMlp mlp(int width) { return {matrix(width, hidden_), matrix(width, hidden_), matrix(hidden_, width)}; }
   FeedForward feed_forward(int width) { return {norm(hidden_), mlp(width)}; }
 
@@ -102,13 +107,63 @@ class Builder {
     return block;
   }
 
+  Experts softmax_experts(int count, int active, int width) {
+    Experts block = experts(count, active, width);
+    block.scoring = Experts::Scoring::kSoftmax;
+    block.selection_bias.reset();
+    block.scale = 1;
+    block.shared_gate = unquantized(1, hidden_);
+    return block;
+  }
+
  private:
   static constexpr float kQueryGain = 2;  // Sharpens attention, so that a wrong token in the cache shows.
+  static constexpr int kHeadSize = DeltaRule::kHeadSize;
+
+  DeltaRule::LowRank low_rank(int width) { return {matrix(kHeadSize, hidden_), unquantized(width, kHeadSize)}; }
+  Weight filter(int heads) {
+    return weight(heads * kHeadSize, DeltaRule::kFilterTaps, WeightFormat::kFloat32, 0, 0.8F);
+  }
+
+  // All but the decay and the gate.
+  DeltaRule delta_rule(int heads, int key_heads) {
+    return {.norm = norm(hidden_),
+            .heads = heads,
+            .key_heads = key_heads,
+            .query = matrix(key_heads * kHeadSize, hidden_),
+            .key = matrix(key_heads * kHeadSize, hidden_),
+            .value = matrix(heads * kHeadSize, hidden_),
+            .query_filter = filter(key_heads),
+            .key_filter = filter(key_heads),
+            .value_filter = filter(heads),
+            .decay_log_rate = vector(heads, 0, 1),
+            .beta = matrix(heads, hidden_),
+            .head_norm = norm(kHeadSize),
+            .output = matrix(hidden_, heads * kHeadSize)};
+  }
 
   int hidden_;
   WeightFormat format_;
   int count_ = 0;
 };
+
+std::vector<Block> blocks_of(Family family, Builder& make) {
+  switch (family) {
+    case Family::kDense:
+      return {make.grouped_attention(6, 2, 64, false), make.feed_forward(320), make.grouped_attention(2, 1, 128, true),
+              make.feed_forward(320)};
+    case Family::kHybrid:
+      return {make.kimi_delta_attention(2), make.feed_forward(384),       make.latent_attention(4),
+              make.experts(8, 2, 128),      make.kimi_delta_attention(2), make.experts(8, 2, 128)};
+    case Family::kBounded:
+      return {make.kimi_delta_attention(2, -5), make.feed_forward(128), make.latent_attention(4),
+              make.feed_forward(128)};
+    case Family::kGated:
+      return {make.gated_delta_net(4, 2), make.softmax_experts(8, 2, 128), make.gated_attention(8, 2, 256),
+              make.softmax_experts(8, 2, 128)};
+  }
+  broken_invariant("a family has no blocks");
+}
 
 template <typename T>
 StoredValues stored(DType dtype, const std::vector<T>& values) {
@@ -126,14 +181,13 @@ Model tiny_model(Family family, WeightFormat format) {
               .dtype = format == WeightFormat::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
               .embedding = {make.unquantized(kTinyVocabulary, hidden, 16)},
               .logits = {make.norm(hidden), make.unquantized(kTinyVocabulary, hidden, 2)}};
-  if (family == Family::kDense) {
-    model.blocks = {make.grouped_attention(6, 2, 64, false), make.feed_forward(320),
-                    make.grouped_attention(2, 1, 128, true), make.feed_forward(320)};
-  } else {
-    model.blocks = {make.delta_rule(2),      make.feed_forward(384), make.latent_attention(4),
-                    make.experts(8, 2, 128), make.delta_rule(2),     make.experts(8, 2, 128)};
-  }
+  model.blocks = blocks_of(family, make);
   return model;
+}
+
+int expert_blocks(const Model& model) {
+  const auto has_experts = [](const Block& block) { return std::holds_alternative<Experts>(block); };
+  return static_cast<int>(std::ranges::count_if(model.blocks, has_experts));
 }
 
 std::vector<float> spoil_embedding(Model& model, Token token) {

@@ -10,8 +10,10 @@
 namespace headrace::testing {
 
 enum class Family : uint8_t {
-  kDense,   // Grouped-query attention, with and without head norms, and feed-forward blocks.
-  kHybrid,  // Delta rules, latent attention and experts.
+  kDense,    // Grouped-query attention, with and without head norms, and feed-forward blocks.
+  kHybrid,   // As Kimi Linear: delta rules with a decay per channel, latent attention, and sigmoid experts.
+  kBounded,  // As Kimi K3: the decay has a lower bound.
+  kGated,    // As Qwen3.5: Gated DeltaNet with shared key heads, gated attention with partial rotary, softmax experts.
 };
 
 inline constexpr int kTinyVocabulary = 320;
@@ -19,6 +21,8 @@ inline constexpr int kTinyPositions = 320;
 
 // A family's weights have the same values before rounding in each format. With kFloat32 its activations are fp32 too.
 Model tiny_model(Family family, WeightFormat format);
+
+int expert_blocks(const Model& model);
 
 // Makes the embedding of one token NaN. The model then points into the returned table.
 [[nodiscard]] std::vector<float> spoil_embedding(Model& model, Token token);

@@ -1,15 +1,13 @@
 // What is particular to the CPU back end: its instruction sets, weight packing, passes and threads.
 #include <gmock/gmock.h>
-#include <hwy/targets.h>
 
 #include <cmath>
 #include <cstdlib>
 #include <map>
-#include <set>
 
 #include "backend/cpu/executor.h"
-#include "backend/cpu/kernels/vector.h"
 #include "backend/cpu/machine.h"
+#include "backend/cpu/targets.h"
 #include "backend/cpu/weight_store.h"
 #include "backend/rig.h"
 #include "backend/tiny_models.h"
@@ -21,19 +19,6 @@ namespace {
 using testing::Family;
 using testing::Rig;
 using testing::Scores;
-
-// Calls `test` on each instruction set that is compiled in and that this processor has.
-template <typename Test>
-void for_each_target(Test test) {
-  std::set<std::string> seen;
-  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
-    hwy::SetSupportedTargetsForTest(targets);
-    if (!seen.insert(vector_target()).second) continue;
-    SCOPED_TRACE(vector_target());
-    test();
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
 
 // Rounds to nearest even in a format with `bits` significant bits, whose smallest normal number is 2^least_exponent.
 double rounded(double value, int bits, int least_exponent) {
@@ -118,11 +103,11 @@ Scores run_text(const Model& model) {
 TEST(Targets, AllStayCloseToFp32) {
   const std::pair<WeightFormat, double> bounds[] = {
       {WeightFormat::kFloat32, 1e-5}, {WeightFormat::kBFloat16, 0.04}, {WeightFormat::kFp8Block, 0.25}};
-  for (const Family family : {Family::kDense, Family::kHybrid}) {
+  for (const Family family : {Family::kDense, Family::kHybrid, Family::kGated}) {
     const Scores expected = run_text(testing::tiny_model(family, WeightFormat::kFloat32));
     for (const auto& bound : bounds) {
       const Model model = testing::tiny_model(family, bound.first);
-      for_each_target([&] { EXPECT_LT(testing::mean_error(run_text(model), expected, family), bound.second); });
+      for_each_target([&] { EXPECT_LT(testing::mean_error(run_text(model), expected, model), bound.second); });
     }
   }
 }
