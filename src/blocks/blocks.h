@@ -25,10 +25,10 @@ struct Embedding {
 // and head j takes its q and k from key head j / (heads / key_heads). For each token:
 //
 //   q, k, v = silu(causal convolution of query(x), key(x), value(x));   q = l2(q) / sqrt(kHeadSize);   k = l2(k)
-//   a = decay(x) + decay_bias                                           one per key channel, or one per head
-//   g = -exp(decay_log_rate) * softplus(a)                              or lower_bound * sigmoid(exp(decay_log_rate) *
-//   a) S = S diag(exp g);   S += sigmoid(beta(x)) (v - S k) k^T result = output(head_norm(S q) *
-//   gate_activation(gate(x)))
+//   a = decay(x) + decay_bias, one per key channel or one per head
+//   g = -exp(decay_log_rate) * softplus(a),   or lower_bound * sigmoid(exp(decay_log_rate) * a)
+//   S = S diag(exp g);   S += sigmoid(beta(x)) (v - S k) k^T
+//   result = output(head_norm(S q) * gate_activation(gate(x)))
 struct DeltaRule {
   static constexpr int kHeadSize = 128;  // Of keys and values, and the rank of a LowRank.
   static constexpr int kFilterTaps = 4;  // The last tap meets the current token.
@@ -62,10 +62,8 @@ struct DeltaRule {
   RmsNorm head_norm;  // [kHeadSize]
   Weight output;      // [hidden, heads * kHeadSize]
 
-  // A sequence's state is S in fp32, [heads][value][key], and then the convolution's last inputs in the cache's type,
-  // [kFilterTaps - 1][query | key | value], oldest first.
+  // Of S. Every back end keeps it, its ring and the convolution's window as delta_rule/page.h lays down.
   int64_t state_values() const { return int64_t{heads} * kHeadSize * kHeadSize; }
-  int64_t window_values() const { return int64_t{kFilterTaps - 1} * (2 * key_heads + heads) * kHeadSize; }
 };
 
 // Multi-head latent attention without positions:
@@ -106,7 +104,7 @@ struct GroupedAttention {
   std::vector<float> frequencies;  // At most head_size / 2.
   Weight output;                   // [hidden, heads * head_size]
 
-  // Each token caches its keys, head after head, and then its values.
+  // Each token caches the keys and values of its KV heads.
   int cached_values() const { return 2 * kv_heads * head_size; }
 };
 

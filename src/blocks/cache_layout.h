@@ -20,7 +20,8 @@ struct CacheLayout {
   int page_tokens = 0;
   int state_pages = 0;  // Pages in a state slot. The n-th delta-rule block uses the slot's n-th page.
 
-  // For the n-th attention block, the byte offset in a KV page of its [page_tokens][cached_values()] array.
+  // For the n-th attention block, the byte offset in a KV page of its page_tokens * cached_values() values. Their
+  // order is the back end's own.
   std::vector<int64_t> kv_offsets;
 
   // The pages that a sequence of this many tokens holds.

@@ -27,6 +27,12 @@ double sum_over_weights(const Block& block, double experts_used, Cost cost) {
   return all - unused * sum(weights_of(experts->routed.front()));
 }
 
+// Without the ring, which is a way to move less.
+int64_t bare_state_bytes(const Block& block) {
+  const auto* rule = std::get_if<DeltaRule>(&block);
+  return rule == nullptr ? 0 : rule->state_values() * size_of(DType::kFloat32);
+}
+
 // The multiply-adds with which a block mixes a prompt's tokens, apart from those with its weights.
 double mixing_products(const Block& block, double tokens) {
   const double causal_pairs = tokens * (tokens + 1) / 2;
@@ -48,7 +54,7 @@ double mixing_products(const Block& block, double tokens) {
 double decode_bytes(const Model& model, int streams, int context, double distinct_experts) {
   auto bytes = static_cast<double>(resident_bytes(model.logits.norm.weight) + resident_bytes(model.logits.head));
   for (const Block& block : model.blocks) {
-    const int64_t cached = context * kv_bytes(block, model.dtype) + 2 * state_bytes(block, model.dtype);
+    const int64_t cached = context * kv_bytes(block, model.dtype) + 2 * bare_state_bytes(block);
     bytes += sum_over_weights(block, distinct_experts, resident_bytes) + static_cast<double>(streams * cached);
   }
   return bytes;

@@ -79,12 +79,12 @@ Model hybrid(int delta_rules, int attentions, DType dtype) {
 
 TEST(CacheLayout, KimiLinearsPagesAreAsLargeAsAState) {
   const CacheLayout layout = lay_out_cache(hybrid(20, 7, DType::kBFloat16));
-  EXPECT_EQ(layout.page_tokens, 256);
-  EXPECT_EQ(layout.page_bytes, 32 * 128 * 128 * 4 + 3 * 3 * 4096 * 2);
+  EXPECT_EQ(layout.page_tokens, 320);
+  EXPECT_EQ(layout.page_bytes, 32 * (128 * 128 * 4 + 128 + 8 * 3 * 128 * 4) + 11 * 3 * 4096 * 2);
   EXPECT_EQ(layout.state_pages, 20);
   ASSERT_EQ(layout.kv_offsets.size(), 7);
-  EXPECT_EQ(layout.kv_offsets[6], 6 * 256 * 576 * 2);
-  EXPECT_EQ(layout.pages_for(257), 22);
+  EXPECT_EQ(layout.kv_offsets[6], 6 * 320 * 576 * 2);
+  EXPECT_EQ(layout.pages_for(321), 22);
 }
 
 TEST(CacheLayout, BothKindsOfPageAlwaysFit) {
@@ -95,16 +95,16 @@ TEST(CacheLayout, BothKindsOfPageAlwaysFit) {
       EXPECT_EQ(layout.page_tokens % kPageTokenMultiple, 0);
       EXPECT_EQ(layout.page_bytes % 1024, 0);
       EXPECT_GE(layout.page_bytes, attentions * layout.page_tokens * 576 * size_of(dtype));
-      EXPECT_GE(layout.page_bytes, 32 * 128 * 128 * 4 + 3 * 3 * 4096 * size_of(dtype));
+      EXPECT_GE(layout.page_bytes, 32 * (128 * 128 * 4 + 128 + 8 * 3 * 128 * 4) + 11 * 3 * 4096 * size_of(dtype));
     }
   }
 }
 
 TEST(CacheLayout, AKvPageGrowsPastAStateWhenThatWastesLess) {
-  // A state is as large as 314 tokens of six blocks.
-  const CacheLayout layout = lay_out_cache(hybrid(1, 6, DType::kBFloat16));
+  // A state is as large as 300 tokens of eight blocks.
+  const CacheLayout layout = lay_out_cache(hybrid(1, 8, DType::kBFloat16));
   EXPECT_EQ(layout.page_tokens, 320);
-  EXPECT_EQ(layout.page_bytes, 320 * 6 * 576 * 2);
+  EXPECT_EQ(layout.page_bytes, 320 * 8 * 576 * 2);
 }
 
 TEST(CacheLayout, ADenseModelHasTheSmallestPages) {

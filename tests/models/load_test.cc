@@ -281,7 +281,7 @@ TEST_F(Published, KimiLinearHasItsTotals) {
   EXPECT_EQ(weights_of(model).size(), 20'493);
   EXPECT_EQ(count_parameters(model), 49'122'681'728);
   EXPECT_EQ(model.max_positions, 1'048'576);
-  EXPECT_EQ(lay_out_cache(model).page_tokens, 256);
+  EXPECT_EQ(lay_out_cache(model).page_tokens, 320);
 
   std::vector<int> attention_layers;
   for (int layer = 0; layer < 27; ++layer) {
