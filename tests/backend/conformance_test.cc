@@ -10,6 +10,7 @@
 
 #include "backend/rig.h"
 #include "backend/tiny_models.h"
+#include "blocks/cost.h"
 #include "delta_rule/pool.h"
 
 namespace headrace::testing {
@@ -330,7 +331,7 @@ TEST_P(Conformance, ScoresOnlyTheTokensAskedFor) {
 }
 
 TEST_P(Conformance, CountsTheExpertsThatRealTokensReach) {
-  const int blocks = expert_blocks(model);  // Each picks 2 of 8.
+  const int blocks = count_expert_blocks(model);  // Each picks 2 of 8.
   Rig rig(device, model, options());
   EXPECT_EQ(rig.run({rig.seat(0, random_tokens(200, 9)).prefill()}).distinct_experts, 8 * blocks);
   EXPECT_EQ(rig.run({rig[0].decode()}).distinct_experts, 2 * blocks);

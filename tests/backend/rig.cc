@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "blocks/cost.h"
 #include "core/error.h"
 
 namespace headrace::testing {
@@ -130,7 +131,7 @@ double mean_error(const Scores& actual, const Scores& expected, const Model& mod
     if (!actual[i].finite || !expected[i].finite || !std::isfinite(errors[i])) return INFINITY;
   }
   std::ranges::sort(errors);
-  if (expert_blocks(model) > 0) errors.resize(errors.size() - errors.size() / 10);
+  if (count_expert_blocks(model) > 0) errors.resize(errors.size() - errors.size() / 10);
   return std::reduce(errors.begin(), errors.end()) / static_cast<double>(errors.size());
 }
 

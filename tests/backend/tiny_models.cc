@@ -185,11 +185,6 @@ Model tiny_model(Family family, WeightFormat format) {
   return model;
 }
 
-int expert_blocks(const Model& model) {
-  const auto has_experts = [](const Block& block) { return std::holds_alternative<Experts>(block); };
-  return static_cast<int>(std::ranges::count_if(model.blocks, has_experts));
-}
-
 std::vector<float> spoil_embedding(Model& model, Token token) {
   Weight& weight = model.embedding.table;
   std::vector<float> table(weight.size());

@@ -22,8 +22,6 @@ inline constexpr int kTinyPositions = 320;
 // A family's weights have the same values before rounding in each format. With kFloat32 its activations are fp32 too.
 Model tiny_model(Family family, WeightFormat format);
 
-int expert_blocks(const Model& model);
-
 // Makes the embedding of one token NaN. The model then points into the returned table.
 [[nodiscard]] std::vector<float> spoil_embedding(Model& model, Token token);
 

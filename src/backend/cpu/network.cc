@@ -2,16 +2,15 @@
 
 #include <algorithm>
 
+#include "blocks/cost.h"
+
 namespace headrace::cpu {
 namespace {
 
 constexpr int kLogitRows = 96;
 
 // Enough for the products to be bound by arithmetic. Each routed expert sees only a share of the tokens.
-int pass_tokens(const Model& model) {
-  const auto has_experts = [](const Block& block) { return std::holds_alternative<Experts>(block); };
-  return Workspace::kRows * (std::ranges::any_of(model.blocks, has_experts) ? 8 : 4);
-}
+int pass_tokens(const Model& model) { return Workspace::kRows * (count_expert_blocks(model) > 0 ? 8 : 4); }
 
 }  // namespace
 
