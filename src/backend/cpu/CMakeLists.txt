@@ -14,7 +14,7 @@ headrace_library(cpu
   PRIVATE hwy::hwy)
 
 foreach(target headrace_cpu_delta_rule headrace_cpu)
-  # On x86 this leaves the baseline, AVX2, AVX-512, and AVX-512 with BF16 products. Kernels need vectors of a fixed size.
+  # On x86 this leaves the baseline, AVX2, AVX-512, and AVX-512 with BF16 products. Kernels need a fixed vector size.
   target_compile_definitions(${target} PRIVATE
     "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
   # Kernels view the same bytes as fp32 or as BF16.

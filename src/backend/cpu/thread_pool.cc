@@ -1,8 +1,12 @@
 #include "backend/cpu/thread_pool.h"
 
+#include <fmt/format.h>
 #include <hwy/cache_control.h>
 
 #include <chrono>
+#include <system_error>
+
+#include "core/error.h"
 
 namespace headrace::cpu {
 namespace {
@@ -25,8 +29,13 @@ T wait_until(const std::atomic<T>& word, Predicate is_ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
-  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
+// Delegating makes the destructor run if this throws, and so stops the threads that have started.
+ThreadPool::ThreadPool(int threads) : ThreadPool() {
+  try {
+    for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
+  } catch (const std::system_error& error) {
+    throw SetupError(fmt::format("cannot start {} threads: {}; set OMP_NUM_THREADS lower", threads, error.what()));
+  }
 }
 
 ThreadPool::~ThreadPool() {

@@ -10,7 +10,7 @@ namespace headrace::cpu {
 // its tasks and not for the threads, so one that the system has not scheduled holds nothing up.
 class ThreadPool {
  public:
-  // The caller of `run` counts as one of the threads.
+  // The caller of `run` counts as one of the threads. Throws a SetupError if the system refuses one.
   explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -19,6 +19,7 @@ class ThreadPool {
   int size() const { return static_cast<int>(helpers_.size()) + 1; }
 
   // Calls `task(index, thread)` for each index below `count`, and returns when all have ended. Tasks must not throw.
+  // Only one loop may run at a time.
   template <typename Task>
   void run(int count, const Task& task) {
     if (count == 1) return task(0, 0);
@@ -32,6 +33,8 @@ class ThreadPool {
     const void* task;
     void (*call)(const void* task, int index, int thread);
   };
+
+  ThreadPool() = default;
 
   void run(const Loop& loop);
   void take_tasks(int thread);
