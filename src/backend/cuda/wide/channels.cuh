@@ -14,6 +14,8 @@ inline constexpr int kRunLength = 8;
 inline constexpr int kChannelsPerWarp = kRunLength * kWarpSize;
 inline constexpr int kMaxTokenWarps = 32;
 
+__device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Two E4M3 values, the first in the low byte. Saturates.
 __device__ inline uint16_t pack_fp8(float first, float second) {
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);

@@ -34,8 +34,7 @@ __device__ inline void store_quantized(const ChannelRun& run, const Activations&
 // For a kernel's start, before it waits.
 __device__ inline void prefetch_norm(const Stream& stream) {
   if (blockIdx.x > 0) return;
-  for_each_run(stream.hidden,
-               [&](int channel) { asm volatile("prefetch.global.L2 [%0];" ::"l"(stream.norm.weight + channel)); });
+  for_each_run(stream.hidden, [&](int channel) { prefetch_line(stream.norm.weight + channel); });
 }
 
 // update(channel) gives each run of the token's residual, and leaves it in memory too.

@@ -28,7 +28,7 @@ struct Config {
   static constexpr int kChannels = kKind == Epilogue::kGate ? kRows / 2 : kRows;  // Of the output.
 
   // A part is as many of the tile's rows as share a scale. Under kGate, the parts are the gate and the up projection.
-  static constexpr int kPartRows = kRows < kScaleBlock ? kRows : kScaleBlock;
+  static constexpr int kPartRows = kRows % kScaleBlock == 0 ? kScaleBlock : kRows;
   static constexpr int kParts = kRows / kPartRows;
 
   static constexpr int kConsumers = kTokens / kConsumerTokens;

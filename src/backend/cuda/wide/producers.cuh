@@ -64,7 +64,8 @@ class TileFinder {
     const int group = first_group_ + lane_index();
     tokens_ = 0;
     if (group < product.matrix.groups) {
-      tokens_ = product.grouping.exists() ? product.grouping.lists.sizes[group].value : live_count(args_.tokens);
+      tokens_ =
+          product.grouping.exists() ? __ldcg(&product.grouping.lists.sizes[group].value) : live_count(args_.tokens);
     }
     end_ = tile_count(tokens_);
 #pragma unroll
@@ -103,12 +104,14 @@ __device__ inline int next_tile_index(const Grouping& grouping, int index) {
   return index + static_cast<int>(gridDim.x);
 }
 
-// Without a grouping, the tiles depend on no earlier kernel, and so the weights start to load before those end.
+__device__ inline int row_in_list(const Grouping& grouping, int group, int place) {
+  return grouping.exists() ? __ldcg(&grouping.lists.rows[group * grouping.lists.capacity + place]) : place;
+}
+
+// Neither this nor load_weights() waits for earlier kernels, so the weights start to load before those end.
 template <typename C>
 __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipeline) {
   const Grouping& grouping = args.product.grouping;
-  if (grouping.exists()) wait_for_earlier_kernels();
-
   TileFinder<C> finder(args);
   RingCursor<1> cursor;
   for (int index = static_cast<int>(blockIdx.x);; index = next_tile_index(grouping, index), cursor.advance()) {
@@ -117,7 +120,7 @@ __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipe
 #pragma unroll
     for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
       const int token = i * kWarpSize + lane_index();
-      rows[i] = token < tile.tokens ? grouping.row(tile.group, first_token + token) : -1;
+      rows[i] = token < tile.tokens ? row_in_list(grouping, tile.group, first_token + token) : -1;
     }
 
     cursor.wait_empty(&pipeline.tile_empty);
@@ -132,11 +135,30 @@ __device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipe
   }
 }
 
+// All blocks add to the residual at about the same moment. Its lines come to the L2 cache during the steps before that,
+// while memory has little to do. The tile's output rows are consecutive.
+template <typename C>
+__device__ inline void prefetch_residual(const Product& product, const Tile& tile, int first_token, int steps_left) {
+  constexpr int kSteps = 8;
+  constexpr int kLineChannels = 32;
+  constexpr int kRowLines = C::kChannels / kLineChannels;
+  constexpr int kStepLines = C::kTokens * kRowLines / kSteps;
+  if (steps_left >= kSteps) return;
+  for (int line = steps_left * kStepLines + lane_index(); line < (steps_left + 1) * kStepLines; line += kWarpSize) {
+    const int token = line / kRowLines;
+    const int channel = tile.first_channel + line % kRowLines * kLineChannels;
+    if (token < tile.tokens && channel < product.output_width) {
+      prefetch_line(product.output.values[first_token + token] + channel * sizeof(float));
+    }
+  }
+}
+
 template <typename C>
 __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeline) {
   const Matrix& matrix = args.product.matrix;
   const int part_stride = C::kEpilogue == Epilogue::kGate ? matrix.rows / 2 : C::kPartRows;
   RingCursor<C::kStages> cursor;
+  int first_token = 0;
 
   const auto load_tile = [&](const Tile& tile) {
     const int first_row = tile.group * matrix.rows + tile.first_channel;
@@ -160,10 +182,13 @@ __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeli
                         matrix.scales + scale_row * args.steps + step);
         arrive_after_copies(full);
       }
+      if constexpr (C::kEpilogue == Epilogue::kAddFloat && C::kConsumers > 1) {
+        prefetch_residual<C>(args.product, tile, first_token, args.steps - 1 - step);
+      }
       __syncwarp();
     }
   };
-  pipeline.for_each_tile([] {}, load_tile);
+  pipeline.for_each_tile([&] { first_token = pipeline.output_rows[0]; }, load_tile);
   wait_for_copies();
 }
 

@@ -17,12 +17,13 @@ __global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_co
   // The shuffle keeps the address in a register. Otherwise every step derives it again from a slow special register.
   auto& pipeline =
       *static_cast<Pipeline<C>*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
-  let_next_kernel_start();
   if (threadIdx.x == 0) {
     prefetch_tensor_map(args.weights);
     pipeline.init_barriers();
   }
   __syncthreads();
+  if (args.product.grouping.waits_for_lists) wait_for_earlier_kernels();
+  let_next_kernel_start();
 
   constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
   const int warp = uniform_warp_index();
@@ -88,8 +89,10 @@ template <WeightFormat kFormat, Epilogue kEpilogue>
 void choose_tile(const Product& product, const Context& context) {
   using Largest = Config<kFormat, kEpilogue, 128, 256>;
   if constexpr (kEpilogue != Epilogue::kGate) {  // Which needs a whole scale block of both halves.
+    // Suits a router of 256 experts and a gate. In FP8 it would straddle scale blocks, so there it is Largest again.
+    using Narrower = Config<kFormat, kEpilogue, 128, Largest::kScaled ? 256 : 192>;
     if (!product.grouping.exists()) {
-      return launch_fastest<Largest, Config<kFormat, kEpilogue, 64, 128>, Config<kFormat, kEpilogue, 64, 64>,
+      return launch_fastest<Largest, Narrower, Config<kFormat, kEpilogue, 64, 128>, Config<kFormat, kEpilogue, 64, 64>,
                             Config<kFormat, kEpilogue, 64, 32>>(product, context);
     }
   }

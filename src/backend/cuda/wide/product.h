@@ -19,12 +19,11 @@ struct Grouping {
   ExpertLists lists;
   int rows_per_input = 1;
   Counter* claimed_tiles = nullptr;  // Zero on entry.
+  // The first product after the lists are made waits for them, and only then lets the next kernel start. So a later one
+  // can find its tiles and load its weights at once.
+  bool waits_for_lists = false;
 
   HEADRACE_PORTABLE bool exists() const { return lists.sizes != nullptr; }
-
-  HEADRACE_PORTABLE int row(int group, int place) const {
-    return exists() ? lists.rows[group * lists.capacity + place] : place;
-  }
 };
 
 struct Product {

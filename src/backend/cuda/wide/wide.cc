@@ -137,7 +137,9 @@ Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next
   route(experts, buffers.logits, buffers.lists, buffers.pick_weights, distinct_experts, context);
 
   const std::span<Counter> claimed = buffers.counters.last(2);
-  run_product(gate_up_product(mlps, buffers.mlps, {buffers.lists, experts.picks(), &claimed.front()}), context);
+  run_product(
+      gate_up_product(mlps, buffers.mlps, {buffers.lists, experts.picks(), &claimed.front(), /*waits_for_lists=*/true}),
+      context);
   run_product({mlps.down, buffers.mlps.gated.view(), Epilogue::kStoreBf16, as_output(buffers.outputs), stream.hidden,
                Grouping{buffers.lists, 1, &claimed.back()}},
               context);
