@@ -102,7 +102,7 @@ size_t spacing_bytes(dim3 grid) {
 
 void merge_parts(const Split& split, const Rows& rows, PerToken<const bf16> gates, PerToken<bf16> out,
                  cudaStream_t stream) {
-  constexpr unsigned kRowsThatFillTheDevice = 32;  // Fewer rows have more parts each, and leave room for more ways.
+  constexpr unsigned kRowsThatFillTheDevice = 16;  // Fewer rows have more parts each, and leave room for more ways.
   const unsigned ways = std::clamp(kRowsThatFillTheDevice / std::bit_ceil<unsigned>(rows.count), 1U, kMostWays);
   const int threads = round_up<int>(split.slot_heads() * split.value_size / kPieceValues * ways, kWarpSize);
   const dim3 grid(rows.count, split.row_strands(), ceil_div(threads, kThreads));
