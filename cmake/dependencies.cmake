@@ -72,7 +72,8 @@ find_package(pcre2 CONFIG REQUIRED COMPONENTS 8BIT)
 find_package(utf8proc CONFIG REQUIRED)
 # Its package file would ask for zlib and libcurl, which the core library does not use.
 include("${prefix}/lib/cmake/prometheus-cpp/prometheus-cpp-targets.cmake")
-bundle_libraries(TARGETS fmt::fmt hwy::hwy pcre2::pcre2-8-shared prometheus-cpp::core utf8proc::utf8proc)
+bundle_libraries(TARGETS fmt::fmt hwy::hwy OPTIONS COMPONENT library)
+bundle_libraries(TARGETS pcre2::pcre2-8-shared prometheus-cpp::core utf8proc::utf8proc)
 
 # Only the headers of these two are used: the system's libcurl is opened at run time.
 foreach(target Boost::headers CURL::headers)
