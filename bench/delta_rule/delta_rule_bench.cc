@@ -1,12 +1,14 @@
-// Times the whole mixer at Kimi Linear's shape. Give "decode" or "prefill" to time only that phase.
+// Times the engine's fused mixers and the bare pool operations, at 32 heads. Give "mixer" or "pool" for only those.
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <string_view>
 
 #include "backend/cuda/delta_rule/device_layer.h"
+#include "backend/cuda/delta_rule/pool.h"
 
-namespace headrace::cuda {
+namespace headrace::cuda::delta_rule {
 namespace {
 
 constexpr int kHeads = 32;
@@ -26,76 +28,134 @@ void fill_randomly(DeviceArray<T>& array) {
   }
 }
 
+// Every sequence goes once around its ring, so that a mean holds the right share of replays and checkpoints.
+struct Schedule {
+  int rows, tokens;
+
+  int slots() const { return std::min(kPages / rows, 128); }  // Of each row.
+  int steps() const { return std::max(1, kRingTokens / tokens); }
+  int calls() const { return tokens > kRingTokens ? 10 : slots() * steps(); }
+  int step(int call) const { return call / slots() % steps(); }
+};
+
 class Bench {
  public:
-  Bench() {
+  explicit Bench(const reference::MixerShape& shape) : layer_(shape) {
     for (int i = 0; i < kLayers; ++i) layers_.emplace_back(layer_);
     fill_randomly(arena_);
     fill_randomly(projected_);
-    std::vector<Page> pages(kPages);
-    for (int i = 0; i < kPages; ++i) pages[i] = Page(i);
-    pages_.upload(pages);
   }
 
-  void decode(int rows) const {
-    const double microseconds = time(delta_rule_decode, rows, 1, std::max(20, kPages / rows));
-    const double bytes = 2.0 * rows * kHeads * DeltaRule::kHeadSize * DeltaRule::kHeadSize * sizeof(float);
-    fmt::print("decode  {:4} rows          {:7.2f} us   state at {:.2f} TB/s\n", rows, microseconds,
-               bytes / microseconds / 1e6);
-  }
-
-  void prefill(int rows, int tokens) const {
-    const double microseconds = time(delta_rule_prefill, rows, tokens, 20);
-    fmt::print("prefill {:4} x {:4} tokens {:7.2f} us   {:.1f} tokens/us\n", rows, tokens, microseconds,
-               rows * tokens / microseconds);
-  }
-
- private:
-  double time(decltype(delta_rule_decode)* mix, int count, int tokens, int repeats) const {
-    const int slot_pages = kPages / count;
-    std::vector<DeviceRow> rows(count);
-    for (int i = 0; i < count; ++i) {
-      rows[i] = {.first_token = i * tokens,
-                 .token_count = tokens,
-                 .read_state = i * slot_pages,
-                 .write_state = i * slot_pages};
+  double time_mixer(decltype(delta_rule_decode)* mix, Schedule schedule) {
+    std::vector<DeviceRow> rows;
+    for (int step = 0; step < schedule.steps(); ++step) {
+      for (int row = 0; row < schedule.rows; ++row) {
+        const int list = row * schedule.slots();
+        rows.push_back({row * schedule.tokens, schedule.tokens, position(schedule, step), {}, 0, list, list});
+      }
     }
     const DeviceArray<DeviceRow> device_rows(rows);
-    return time_in_graph(repeats, [&](cudaStream_t stream, int call) {
+    return time(schedule, [&](cudaStream_t stream, int call) {
       DeltaRuleArgs args = layers_[call % kLayers].args();
-      args.arena = {.base = reinterpret_cast<std::byte*>(arena_.data()), .page_bytes = page_bytes_};
-      args.state_index = call % slot_pages;
-      args.projected = {projected_.data(), projected_stride_};
+      args.arena = {.base = base(), .page_bytes = page_bytes_};
+      args.state_index = call % schedule.slots();
+      args.projected = {projected_.data(), kStride};
       args.out = {out_.data(), layer_.channels};
       args.workspace = workspace_.data();
-      mix(args, {device_rows.data(), pages_.data(), count, rows.data()}, stream);
+      const auto* pages = reinterpret_cast<const Page*>(numbers_.data());
+      mix(args, {device_rows.data() + schedule.step(call) * schedule.rows, pages, schedule.rows, rows.data()}, stream);
     });
   }
 
-  ReferenceDeltaRule layer_{kHeads};
-  int64_t page_bytes_ =
-      layer_.zero_state().matrices.size() * sizeof(float) + layer_.zero_state().window.size() * sizeof(bf16);
-  int64_t projected_stride_ = round_up(layer_.projected_stride(), kScaleBlock);  // As a stacked matrix's rows are.
+  double time_pool(Schedule schedule, bool rings) {
+    std::vector<int32_t> positions(schedule.steps() * schedule.rows);
+    for (size_t i = 0; i < positions.size(); ++i) positions[i] = position(schedule, i / schedule.rows);
+    const DeviceArray<int32_t> device_positions(positions);
+    const DeltaRuleArgs weights = layers_[0].args();
+    const auto slice = [&](int part) {
+      return TokenArray<const void>{projected_.data() + part * layer_.channels, kStride};
+    };
+    Operation operation{kHeads, layer_.key_heads, Type::kBFloat16, slice(0), slice(1), slice(2), slice(4)};
+    operation.decay = {slice(3), layer_.low_rank, weights.decay_log_rate, weights.decay_bias};
+    operation.out = {out_.data(), layer_.channels};
+    operation.pool = {base(),       Type::kFloat32,
+                      kPages,       page_bytes_ / int64_t{sizeof(float)},
+                      kStateValues, rings ? base() + layer_.page.rings_offset() : nullptr,
+                      page_bytes_};
+    return time(schedule, [&](cudaStream_t stream, int call) {
+      operation.batch = {.rows = schedule.rows,
+                         .tokens = schedule.rows * schedule.tokens,
+                         .read = {numbers_.data() + call % schedule.slots() * schedule.rows},
+                         .positions = {device_positions.data() + schedule.step(call) * schedule.rows}};
+      schedule.tokens > kRingTokens ? prefill(operation, {}, workspace_.data(), stream) : decode(operation, {}, stream);
+    });
+  }
+
+ private:
+  static constexpr int64_t kStride = (4 * kHeads + 2) * kHeadSize;
+
+  static std::vector<int32_t> count_to(int end) {
+    std::vector<int32_t> numbers(end);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    return numbers;
+  }
+
+  // From a checkpoint at 0, the last step finds the ring full, and folds it.
+  static int position(Schedule schedule, int step) {
+    return schedule.tokens > kRingTokens ? 0 : (step + 1) * schedule.tokens;
+  }
+
+  std::byte* base() const { return reinterpret_cast<std::byte*>(arena_.data()); }
+
+  // Every pass starts with the checkpoints back at position 0, which is not counted.
+  template <typename Run>
+  double time(Schedule schedule, const Run& run) {
+    const auto rewind = [&](cudaStream_t stream, int /*call*/) {
+      for (int head = 0; head < kHeads; ++head) {
+        check(
+            cudaMemset2DAsync(layer_.page.slot(base()).rings + head, page_bytes_, 0, sizeof(int32_t), kPages, stream));
+      }
+    };
+    const double with_rewind = time_in_graph(schedule.calls(), [&](cudaStream_t stream, int call) {
+      if (call == 0) rewind(stream, call);
+      run(stream, call);
+    });
+    return with_rewind - time_in_graph(1, rewind) / schedule.calls();
+  }
+
+  reference::Mixer layer_;
+  int64_t page_bytes_ = round_up<int64_t>(layer_.page.bytes(sizeof(bf16)), 1024);
   std::vector<DeviceDeltaRule> layers_;
   DeviceArray<bf16> arena_{kPages * page_bytes_ / sizeof(bf16)};  // Two such values also make a modest float.
-  DeviceArray<Page> pages_{size_t{kPages}};
-  DeviceArray<bf16> projected_{static_cast<size_t>(kLimits.tokens * projected_stride_)};
+  DeviceArray<int32_t> numbers_{count_to(kPages)};
+  DeviceArray<bf16> projected_{size_t{kLimits.tokens * kStride}};
   DeviceArray<bf16> out_{static_cast<size_t>(kLimits.tokens * layer_.channels)};
   DeviceArray<std::byte> workspace_{delta_rule_workspace_bytes(kHeads, kLimits)};
 };
 
+void report(std::string_view name, const reference::MixerShape& shape, std::string_view only) {
+  Bench bench(shape);
+  const auto print = [&](std::string_view what, Schedule schedule, double microseconds) {
+    fmt::print("{} {:14} {:4} x {:4} tokens {:8.2f} us\n", name, what, schedule.rows, schedule.tokens, microseconds);
+  };
+  for (const int rows : {1, 2, 3, 8, 17, 64, 256}) {
+    if (only != "pool") print("mixer decode", {rows, 1}, bench.time_mixer(delta_rule_decode, {rows, 1}));
+    if (only == "mixer") continue;
+    print("pool, no ring", {rows, 1}, bench.time_pool({rows, 1}, false));
+    for (const int tokens : {1, 4}) print("pool with ring", {rows, tokens}, bench.time_pool({rows, tokens}, true));
+  }
+  for (const Schedule schedule : {Schedule{1, 37}, {1, 700}, {1, 8192}, {8, 1024}, {256, 32}}) {
+    if (only != "pool") print("mixer prefill", schedule, bench.time_mixer(delta_rule_prefill, schedule));
+    if (only != "mixer") print("pool prefill", schedule, bench.time_pool(schedule, false));
+  }
+}
+
 }  // namespace
-}  // namespace headrace::cuda
+}  // namespace headrace::cuda::delta_rule
 
 int main(int argc, char** argv) {
-  const std::string_view phase = argc > 1 ? argv[1] : "";
-  const headrace::cuda::Bench bench;
-  if (phase != "prefill") {
-    for (const int rows : {1, 3, 8, 17, 64, 100, 256}) bench.decode(rows);
-  }
-  if (phase != "decode") {
-    for (const auto& [rows, tokens] : {std::pair{1, 37}, {1, 700}, {1, 8192}, {3, 2700}, {8, 1024}, {256, 32}}) {
-      bench.prefill(rows, tokens);
-    }
-  }
+  using namespace headrace::cuda::delta_rule;
+  const std::string_view only = argc > 1 ? argv[1] : "";
+  report("KDA", {.heads = kHeads}, only);
+  report("GDN", {.heads = kHeads, .key_heads = kHeads / 2, .low_rank = false}, only);
 }

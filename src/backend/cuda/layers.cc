@@ -16,16 +16,25 @@ class Placer {
   Norm place(const RmsNorm& norm) { return {store_.floats({&norm.weight}), norm.epsilon}; }
 
   Mixer place(const DeltaRule& block) {
-    const DeltaRule::LowRank& decay = std::get<DeltaRule::ChannelDecay>(block.decay).projection;
-    const auto& gate = std::get<DeltaRule::LowRank>(block.gate);
+    const auto* channel_decay = std::get_if<DeltaRule::ChannelDecay>(&block.decay);
+    const auto* low_rank_gate = std::get_if<DeltaRule::LowRank>(&block.gate);
+    const Weight& decay =
+        channel_decay ? channel_decay->projection.down : std::get<DeltaRule::HeadDecay>(block.decay).projection;
+    const Weight& gate = low_rank_gate ? low_rank_gate->down : std::get<Weight>(block.gate);
+    const auto up = [&](const DeltaRule::LowRank& pair) {
+      return static_cast<const bf16*>(store_.matrix({&pair.up}).data);
+    };
     return {
-        .input = store_.matrix({&block.query, &block.key, &block.value, &decay.down, &gate.down, &block.beta}),
+        .input = store_.matrix({&block.query, &block.key, &block.value, &decay, &gate, &block.beta}),
         .args = DeltaRuleArgs{.heads = block.heads,
+                              .key_heads = block.key_heads,
                               .filters = store_.floats({&block.query_filter, &block.key_filter, &block.value_filter}),
-                              .decay_up = static_cast<const bf16*>(store_.matrix({&decay.up}).data),
-                              .gate_up = static_cast<const bf16*>(store_.matrix({&gate.up}).data),
+                              .decay_up = channel_decay ? up(channel_decay->projection) : nullptr,
+                              .gate_up = low_rank_gate ? up(*low_rank_gate) : nullptr,
                               .decay_bias = store_.floats({&block.decay_bias}),
                               .decay_log_rate = store_.floats({&block.decay_log_rate}),
+                              .decay_lower_bound = channel_decay ? channel_decay->lower_bound.value_or(0) : 0,
+                              .silu_gate = block.gate_activation == DeltaRule::GateActivation::kSilu,
                               .head_norm = place(block.head_norm),
                               .arena = memory_.arena,
                               .state_index = states_++,

@@ -1,3 +1,3 @@
 headrace_library(cuda_delta_rule
-  SOURCES decode_few.cu decode_many.cu delta_rule.cu finish.cu prepare.cu recur.cu
+  SOURCES mixer_decode.cu mixer_prefill.cu pool_decode.cu pool_prefill.cu recur.cu
   PUBLIC headrace_cuda_runtime)

@@ -1,5 +1,5 @@
 // The delta-rule mixer between its input and output projections: convolution, gates, recurrence and gated norm.
-// headrace::DeltaRule has the equations and the layout of a state page.
+// headrace::DeltaRule has the equations, and delta_rule/page.h the layout of a state page.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -10,17 +10,21 @@ namespace headrace::cuda {
 
 struct DeltaRuleArgs {
   int heads = 0;
+  int key_heads = 0;
   const float* filters = nullptr;         // [query | key | value channels][taps]
-  const bf16* decay_up = nullptr;         // [heads * 128][128]
-  const bf16* gate_up = nullptr;          // [heads * 128][128]
-  const float* decay_bias = nullptr;      // [heads * 128]
+  const bf16* decay_up = nullptr;         // [heads * 128][128]. Without it, each head has one decay.
+  const bf16* gate_up = nullptr;          // [heads * 128][128]. Without it, the projection holds the whole gate.
+  const float* decay_bias = nullptr;      // [heads * 128] or [heads]
   const float* decay_log_rate = nullptr;  // [heads]
+  float decay_lower_bound = 0;            // Negative for the bounded form.
+  bool silu_gate = false;                 // Otherwise a sigmoid.
   Norm head_norm;
 
   Arena arena;
   int state_index = 0;  // Which page of a row's state slot is this block's.
 
-  // query | key | value [heads * 128 each] | decay_down [128] | gate_down [128] | beta [heads]
+  // query | key [key_heads * 128 each] | value [heads * 128] | decay [128, or heads rounded up to kScaleBlock] |
+  // gate [128 or heads * 128] | beta [heads]
   PerToken<const bf16> projected;
   PerToken<bf16> out;         // [heads * 128]
   void* workspace = nullptr;  // Undefined on entry.

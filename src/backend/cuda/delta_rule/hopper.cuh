@@ -12,8 +12,10 @@ __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_g
 // The shuffle shows the compiler that the whole warp branches alike on it.
 __device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
-__device__ inline void bulk_prefetch_to_l2(const void* pointer, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+template <typename T>
+__device__ inline T& dynamic_shared() {
+  extern __shared__ __align__(1024) uint4 dynamic_shared_memory[];
+  return *reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
 // From global to shared memory, in the background; or zeros, without a read. The whole line is brought into L2.
@@ -64,29 +66,33 @@ class Barrier {
   uint64_t state_;
 };
 
-// From global to shared memory, in the background.
-template <typename T>
-__device__ inline void bulk_copy(T& to, const T& from, Barrier& barrier) {
-  static_assert(sizeof(T) % 16 == 0);
+// From global to shared memory, in the background. The addresses and the size are multiples of 16.
+__device__ inline void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(&to)),
-               "l"(&from), "n"(sizeof(T)), "r"(shared_address(&barrier))
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&barrier))
                : "memory");
 }
 
-// The two halves of a barrier over the cluster. Arriving publishes new Barriers, but no other writes.
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+template <typename T>
+__device__ inline void bulk_copy(T& to, const T& from, Barrier& barrier) {
+  bulk_copy(&to, &from, sizeof(T), barrier);
+}
+
+// Publishes new Barriers to the cluster, but no other writes.
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // Stores into the `to` of the cluster's block `rank`, and counts the bytes on that block's `barrier`.
-__device__ inline void send(int rank, float2& to, float2 value, Barrier& barrier) {
+__device__ inline void send(int rank, float& to, float value, Barrier& barrier) {
   asm volatile(
       "{ .reg .b32 to, barrier;\n"
       "mapa.shared::cluster.u32 to, %0, %2;\n"
       "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [barrier]; }" ::"r"(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [barrier]; }" ::"r"(
           shared_address(&to)),
-      "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
+      "r"(shared_address(&barrier)), "r"(rank), "f"(value)
       : "memory");
 }
 

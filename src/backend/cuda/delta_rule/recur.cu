@@ -1,9 +1,9 @@
-// Prefill's second kernel: carries the state through a row's chunks. chunk.cuh has the equations.
+// Prefill's third kernel: carries the state through a row's chunks. chunk.cuh has the equations.
 //
 // Values do not interact, so a block takes half of a head's. Its warpgroup keeps that half of the state in fp32
-// accumulators, while one more warp streams the records into a ring in shared memory. For one long row the time is the
-// latency of advance(), and for many rows that of reading the records.
-#include "backend/cuda/delta_rule/chunk.cuh"
+// accumulators, while one more warp streams the records into a pipeline in shared memory. For one long row the time is
+// the latency of advance(), and for many rows that of reading the records.
+#include "backend/cuda/delta_rule/plan.cuh"
 
 namespace headrace::cuda::delta_rule {
 namespace {
@@ -12,9 +12,10 @@ constexpr int kStateWarps = 4;
 constexpr int kThreads = (kStateWarps + 1) * kWarpSize;
 constexpr int kKeyTiles = kHeadSize / 8;
 
-// A deep ring leaves no room for a second block on the multiprocessor, which would slow both while others stand idle.
-constexpr int kDeepRing = 8;
-constexpr int kShallowRing = 4;
+// A deep pipeline leaves no room for a second block on the multiprocessor, which would slow both while others stand
+// idle.
+constexpr int kDeepStages = 8;
+constexpr int kShallowStages = 4;
 constexpr int kShallowBlocksPerMultiprocessor = 2;
 
 struct alignas(sizeof(OperandBlock)) Stage {
@@ -23,9 +24,9 @@ struct alignas(sizeof(OperandBlock)) Stage {
   Barrier full, empty;
 };
 
-class Ring {
+class Pipeline {
  public:
-  __device__ Ring(Stage* stages, int size) : stages_(stages), size_(size) {}
+  __device__ Pipeline(Stage* stages, int size) : stages_(stages), size_(size) {}
 
   __device__ Stage& stage() const { return stages_[index_]; }
   __device__ uint32_t parity() const { return parity_; }
@@ -45,19 +46,60 @@ class Ring {
 using State = float[kKeyTiles][4];
 
 __device__ int own_half() { return blockIdx.x % 2; }
-__device__ int own_head() { return blockIdx.x / 2; }
+__device__ int own_head(const Plan& plan) { return blockIdx.x / 2 % plan.heads; }
 
-// Calls visit(two keys in the page, the same two in registers) for all of a thread's state.
+// Calls visit(value, the first of two keys, their two registers) for all of a thread's state.
 template <typename Visit>
-__device__ void visit_state(const StatePage& page, State& state, const Visit& visit) {
+__device__ __forceinline__ void visit_state(State& state, const Visit& visit) {
   const int warp = own_half() * kStateWarps + threadIdx.x / kWarpSize;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int value = channel_of(2 * warp + i, threadIdx.x % kWarpSize / 4);
-    auto* keys = reinterpret_cast<float2*>(page.state(own_head()) + value * kHeadSize) + threadIdx.x % 4;
+    const int value = channel_of(2 * warp + i, own_pair());
 #pragma unroll
-    for (int tile = 0; tile < kKeyTiles; ++tile) visit(keys[4 * tile], state[tile][2 * i], state[tile][2 * i + 1]);
+    for (int tile = 0; tile < kKeyTiles; ++tile) {
+      visit(value, 8 * tile + 2 * static_cast<int>(quad_lane()), state[tile][2 * i], state[tile][2 * i + 1]);
+    }
   }
+}
+
+__device__ __forceinline__ void load_state(State& state, const RowPlan& plan, StateLayout layout, int head) {
+  const std::byte* stored = layout.state(plan.row.from, head);
+  if (layout.type == Type::kFloat32) {
+    visit_state(state, [&](int value, int key, float& x, float& y) {
+      const float2 pair =
+          *reinterpret_cast<const float2*>(reinterpret_cast<const float*>(stored) + value * kHeadSize + key);
+      x = pair.x, y = pair.y;
+    });
+  } else {
+    visit_state(state, [&](int value, int key, float& x, float& y) {
+      const float2 pair = unpack_bf16(
+          *reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint16_t*>(stored) + value * kHeadSize + key));
+      x = pair.x, y = pair.y;
+    });
+  }
+#pragma unroll 1
+  for (int i = 0; i < plan.pending; ++i) {
+    const Record& record = plan.row.from.rings[head].records[i];
+    visit_state(state, [&](int value, int key, float& x, float& y) {
+      x = __fmaf_rn(record.correction[value], record.key[key], __fmul_rn(x, record.decay[key]));
+      y = __fmaf_rn(record.correction[value], record.key[key + 1], __fmul_rn(y, record.decay[key + 1]));
+    });
+  }
+}
+
+__device__ __forceinline__ void store_checkpoint(State& state, const Slot& slot, StateLayout layout, int head,
+                                                 int position) {
+  std::byte* stored = layout.state(slot, head);
+  if (layout.type == Type::kFloat32) {
+    visit_state(state, [&](int value, int key, float x, float y) {
+      *reinterpret_cast<float2*>(reinterpret_cast<float*>(stored) + value * kHeadSize + key) = {x, y};
+    });
+  } else {
+    visit_state(state, [&](int value, int key, float x, float y) {
+      *reinterpret_cast<uint32_t*>(reinterpret_cast<uint16_t*>(stored) + value * kHeadSize + key) = pack_bf16(x, y);
+    });
+  }
+  if (slot.rings != nullptr && own_half() == 0 && threadIdx.x == 0) slot.rings[head].position = position;
 }
 
 // Two accumulator tiles side by side are one A fragment.
@@ -140,9 +182,9 @@ class Corrector {
   uint32_t solution_[2][2];
 };
 
-// Takes the state through the ring's current chunk, which has arrived. Returns the lane's fragment of the outputs.
-__device__ uint4 advance(State& state, Decays& decays, Ring& ring, bool is_last) {
-  Stage& stage = ring.stage();
+// Takes the state through the pipeline's current chunk, which has arrived. Returns the lane's fragment of the outputs.
+__device__ uint4 advance(State& state, Decays& decays, Pipeline& pipeline, bool is_last) {
+  Stage& stage = pipeline.stage();
   float read[4][4] = {};
   pin(read);
   start_reading(state, stage.transition, read);
@@ -155,8 +197,8 @@ __device__ uint4 advance(State& state, Decays& decays, Ring& ring, bool is_last)
     for (int i = 0; i < 4; ++i) state[tile][i] *= i % 2 == 0 ? decays[tile].x : decays[tile].y;
   }
   pin(state);
-  ring.next();
-  if (!is_last) ring.stage().full.wait(ring.parity());
+  pipeline.next();
+  if (!is_last) pipeline.stage().full.wait(pipeline.parity());
   warpgroup_wait();
   pin(read);
 
@@ -168,7 +210,7 @@ __device__ uint4 advance(State& state, Decays& decays, Ring& ring, bool is_last)
   warpgroup_mma_transposed(state, corrections, stage.transition.decayed[0][kKeyUntilEnd][0].describe(kGroupStride));
   warpgroup_mma(results, corrections, stage.transition.token_matrices[0].describe(0));
   warpgroup_commit();
-  load_decays(ring.stage().transition, decays);  // Unused after the last chunk.
+  load_decays(pipeline.stage().transition, decays);  // Unused after the last chunk.
   warpgroup_wait();
   pin(state);
   pin(results);
@@ -181,81 +223,69 @@ __device__ uint4 advance(State& state, Decays& decays, Ring& ring, bool is_last)
   return {outputs[0], outputs[1], outputs[2], outputs[3]};
 }
 
-// One warp leaves the last inputs of the block's half of each part in the window. A short row keeps some of the old.
-__device__ void move_window(const DeltaRuleArgs& args, const DeviceRow& row, const StatePage& from,
-                            const StatePage& to) {
-  constexpr int kRuns = kHeadSize / 2 / kLaneChannels;
-  const int lane = threadIdx.x % kWarpSize;
-  if (lane >= kParts * kRuns) return;
-  const int column =
-      Columns{args.heads}.of(lane / kRuns, own_head()) + (own_half() * kRuns + lane % kRuns) * kLaneChannels;
-  uint4 inputs[kWindowTokens] = {};
-#pragma unroll
-  for (int i = 0; i < kWindowTokens; ++i) {
-    const int token = row.token_count - kWindowTokens + i;
-    if (token >= 0) {
-      inputs[i] = *reinterpret_cast<const uint4*>(args.projected[row.first_token + token] + column);
-    } else if (from) {
-      inputs[i] = *reinterpret_cast<const uint4*>(from.window(kWindowTokens + token) + column);
-    }
+// By one thread.
+__device__ void stream_records(const Plan& plan, const RowPlan& row, Pipeline pipeline) {
+  const ChunkRecord* record = &plan.record(row.first_chunk, own_head(plan));
+  for (int left = row.chunks; left > 0; --left, record += plan.heads, pipeline.next()) {
+    Stage& stage = pipeline.stage();
+    stage.empty.wait(pipeline.parity() ^ 1);
+    stage.full.arrive_expecting(sizeof(Transition) + sizeof(ValueHalf));
+    bulk_copy(stage.transition, record->transition, stage.full);
+    bulk_copy(stage.values, record->values[own_half()], stage.full);
   }
-#pragma unroll
-  for (int i = 0; i < kWindowTokens; ++i) *reinterpret_cast<uint4*>(to.window(i) + column) = inputs[i];
+}
+
+// Through the pipeline's next chunks, of which the first has `record`.
+__device__ __forceinline__ void advance_over(State& state, Pipeline& pipeline, int chunks, ChunkRecord* record,
+                                             int heads) {
+  uint4* outputs = &record->values[own_half()].fragments[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize];
+  pipeline.stage().full.wait(pipeline.parity());
+  Decays decays;
+  load_decays(pipeline.stage().transition, decays);
+  warpgroup_wait();  // Nothing is in flight, but without this the compiler puts a wait before every use of the state.
+  for (int left = chunks; left > 0; --left, outputs += heads * sizeof(ChunkRecord) / sizeof(uint4)) {
+    *outputs = advance(state, decays, pipeline, left == 1);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads, kShallowBlocksPerMultiprocessor)
-    recur(DeltaRuleArgs args, Rows rows, Records records, int ring_size) {
-  extern __shared__ Stage stages[];
+    recur(const __grid_constant__ Plan plan, const __grid_constant__ Pool pool, int stage_count) {
+  Stage* stages = &dynamic_shared<Stage>();
   let_next_kernel_start();
-  if (threadIdx.x < ring_size) {
+  if (threadIdx.x < stage_count) {
     stages[threadIdx.x].full.initialize(1);
     stages[threadIdx.x].empty.initialize(kStateWarps);
   }
-  const DeviceRow row = rows.rows[blockIdx.y];
-  const StatePage from(args, rows, row.read_state);
-  const StatePage to(args, rows, row.write_state);
-  const int first_chunk = Records::first_chunk(row.first_token, blockIdx.y);
-  const int end_chunk = first_chunk + ceil_div(row.token_count, int{kChunkTokens});
-  const int warp = uniform_warp_index();
-  const int lane = threadIdx.x % kWarpSize;
-  Ring ring(stages, ring_size);
+  Pipeline pipeline(stages, stage_count);
   __syncthreads();
   wait_for_earlier_kernels();
 
-  if (warp == kStateWarps) {
-    for (int chunk = first_chunk; lane == 0 && chunk < end_chunk; ++chunk, ring.next()) {
-      Stage& stage = ring.stage();
-      const Record& record = records.at(chunk, own_head());
-      stage.empty.wait(ring.parity() ^ 1);
-      stage.full.arrive_expecting(sizeof(Transition) + sizeof(ValueHalf));
-      bulk_copy(stage.transition, record.transition, stage.full);
-      bulk_copy(stage.values, record.values[own_half()], stage.full);
-    }
-    __syncwarp();
-    move_window(args, row, from, to);
-  } else {
-    State state = {};
-    if (from) visit_state(from, state, [](float2 stored, float& x, float& y) { x = stored.x, y = stored.y; });
-    uint4* outputs = &records.at(first_chunk, own_head()).values[own_half()].fragments[warp][lane];
-    ring.stage().full.wait(ring.parity());
-    Decays decays;
-    load_decays(ring.stage().transition, decays);
-    warpgroup_wait();  // Nothing is in flight, but without this the compiler puts a wait before every use of the state.
-    for (int chunk = first_chunk; chunk < end_chunk;
-         ++chunk, outputs += records.heads * sizeof(Record) / sizeof(uint4)) {
-      *outputs = advance(state, decays, ring, chunk + 1 == end_chunk);
-    }
-    visit_state(to, state, [](float2& stored, float x, float y) { stored = {x, y}; });
+  const RowPlan& row = plan.rows[blockIdx.x / 2 / plan.heads];
+  if (uniform_warp_index() == kStateWarps) {
+    if (threadIdx.x % kWarpSize == 0) stream_records(plan, row, pipeline);
+    return;
   }
+  const int head = own_head(plan);
+  const StateLayout layout = StateLayout::of(pool);
+  State state = {};
+  if (row.row.from) load_state(state, row, layout, head);
+  int chunk = row.first_chunk;
+  plan.for_each_segment(row, [&](int first, int end, int snapshot) {
+    const int chunks = __shfl_sync(kAllLanes, ceil_div(end - first, int{kChunkTokens}), 0);  // Known to be uniform.
+    if (chunks > 0) advance_over(state, pipeline, chunks, &plan.record(chunk, head), plan.heads);
+    chunk += chunks;
+    const Slot slot = snapshot < 0 ? row.row.to : pool.at(plan.snapshots.slots[snapshot]);
+    if (slot) store_checkpoint(state, slot, layout, head, row.row.position + end - row.row.first_token);
+  });
 }
 
 }  // namespace
 
-void recur_over_chunks(const DeltaRuleArgs& args, const Rows& rows, const Records& records, cudaStream_t stream) {
-  const dim3 grid(2 * args.heads, rows.count);
-  const int ring_size = 2 * args.heads * rows.count <= multiprocessor_count() ? kDeepRing : kShallowRing;
-  launch(recur, {.grid = grid, .block = kThreads, .shared_bytes = ring_size * sizeof(Stage)}, stream, args, rows,
-         records, ring_size);
+void recur_over_chunks(const Plan& plan, const Pool& pool, cudaStream_t stream) {
+  const int blocks = 2 * plan.heads * plan.row_count;
+  const int stages = blocks <= multiprocessor_count() ? kDeepStages : kShallowStages;
+  launch(recur, {.grid = dim3(blocks), .block = kThreads, .shared_bytes = stages * sizeof(Stage)}, stream, plan, pool,
+         stages);
 }
 
 }  // namespace headrace::cuda::delta_rule

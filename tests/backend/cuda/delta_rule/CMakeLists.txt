@@ -1,1 +1,1 @@
-headrace_test(cuda_delta_rule_test SOURCES delta_rule_test.cc LIBRARIES headrace_cuda_delta_rule)
+headrace_test(cuda_delta_rule_test SOURCES mixer_test.cc pool_test.cc LIBRARIES headrace_cuda_delta_rule)

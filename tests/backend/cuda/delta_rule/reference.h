@@ -1,6 +1,7 @@
-// The delta-rule mixer as its equations state it: token by token, in double precision.
+// The delta rule as its equations state it: token by token, in double precision.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
@@ -8,104 +9,167 @@
 #include <vector>
 
 #include "backend/cuda/device_test.h"
-#include "blocks/blocks.h"
+#include "delta_rule/page.h"
 
-namespace headrace::cuda {
+namespace headrace::cuda::reference {
 
-// Random weights, and what they compute.
-struct ReferenceDeltaRule {
-  static constexpr int kSize = DeltaRule::kHeadSize;
-  static constexpr int kTaps = DeltaRule::kFilterTaps;
-  using Vector = std::array<double, kSize>;
+using headrace::delta_rule::kFilterTaps;
+using headrace::delta_rule::kHeadSize;
+using headrace::delta_rule::kStateValues;
 
+using Vector = std::array<double, kHeadSize>;
+using Matrix = std::span<double>;  // One head's state, [value][key].
+
+inline double widen(bf16 x) { return static_cast<float>(x); }
+inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+inline double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
+
+inline double dot(std::span<const double> a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+inline Vector l2(Vector x) {
+  const double scale = 1 / std::sqrt(dot(x, x) + 1e-6);
+  for (double& value : x) value *= scale;
+  return x;
+}
+
+inline double log_decay(double input, double log_rate, double lower_bound) {
+  return lower_bound < 0 ? lower_bound * sigmoid(std::exp(log_rate) * input) : -std::exp(log_rate) * softplus(input);
+}
+
+struct Token {
+  Vector query, key, value, log_decay;
+  double beta;
+};
+
+inline Vector step(Matrix state, Token token) {
+  for (double& g : token.log_decay) g = std::exp(g);
+  Vector output{};
+  for (int v = 0; v < kHeadSize; ++v) {
+    const std::span row = state.subspan(v * kHeadSize, kHeadSize);
+    for (int i = 0; i < kHeadSize; ++i) row[i] *= token.log_decay[i];
+    const double correction = token.beta * (token.value[v] - dot(row, token.key));
+    for (int i = 0; i < kHeadSize; ++i) row[i] += correction * token.key[i];
+    output[v] = dot(row, token.query);
+  }
+  return output;
+}
+
+// Brings a checkpoint up to `position`. Returns false if the ring cannot.
+inline bool replay(Matrix state, const headrace::delta_rule::Ring& ring, int position) {
+  const int64_t count = int64_t{position} - ring.position;
+  if (count < 0 || count > std::ssize(ring.records)) return false;
+  for (const auto& record : std::span(ring.records).first(count)) {
+    for (int i = 0; i < kStateValues; ++i) {
+      state[i] =
+          state[i] * record.decay[i % kHeadSize] + double{record.correction[i / kHeadSize]} * record.key[i % kHeadSize];
+    }
+  }
+  return true;
+}
+
+// A ring with `pending` random records before `position`. The others are NaN.
+inline headrace::delta_rule::Ring random_ring(int position, int pending, uint64_t seed) {
+  headrace::delta_rule::Ring ring{.position = position - pending};
+  for (int i = 0; i < std::ssize(ring.records); ++i) {
+    const float spread = i < pending ? 0.2F : NAN;
+    const uint64_t first = seed * 100 + 3 * i;
+    std::ranges::copy(random_vector<float>(kHeadSize, first, spread, 0.8F), ring.records[i].decay);
+    std::ranges::copy(random_vector<float>(kHeadSize, first + 1, spread), ring.records[i].key);
+    std::ranges::copy(random_vector<float>(kHeadSize, first + 2, spread), ring.records[i].correction);
+  }
+  return ring;
+}
+
+struct MixerShape {
+  int heads;
+  int key_heads = heads;
+  bool low_rank = true;  // Kimi's decay and sigmoid gate. Otherwise Qwen's: one decay a head, and a full SiLU gate.
+  float lower_bound = 0;
+};
+
+// The engine's mixer with random weights.
+struct Mixer : MixerShape {
   struct State {
     std::vector<double> matrices;  // [heads][value][key]
-    std::vector<bf16> window;
+    std::vector<bf16> window;      // The last inputs, oldest first.
   };
 
-  int heads;
-  int channels = heads * kSize;
-  std::vector<float> filters = random_vector<float>(3 * channels * kTaps, 1);
-  std::vector<bf16> decay_up = random_vector<bf16>(channels * kSize, 2, 0.2F);
-  std::vector<bf16> gate_up = random_vector<bf16>(channels * kSize, 3, 0.3F);
-  std::vector<float> decay_bias = random_vector<float>(channels, 4, 3, -4);
+  explicit Mixer(const MixerShape& shape) : MixerShape(shape) {}
+
+  headrace::delta_rule::PageLayout page{heads, key_heads};
+  int channels = heads * kHeadSize;
+  int convolved = page.window_channels();
+  std::vector<float> filters = random_vector<float>(convolved * kFilterTaps, 1);
+  std::vector<bf16> decay_up = random_vector<bf16>(channels * kHeadSize, 2, 0.2F);
+  std::vector<bf16> gate_up = random_vector<bf16>(channels * kHeadSize, 3, 0.3F);
+  std::vector<float> decay_bias = random_vector<float>(low_rank ? channels : heads, 4, 3, lower_bound < 0 ? 0 : -4);
   std::vector<float> decay_log_rate = random_vector<float>(heads, 5, 1, 1);
-  std::vector<float> norm_weight = random_vector<float>(kSize, 6, 0.5F, 1);
+  std::vector<float> norm_weight = random_vector<float>(kHeadSize, 6, 0.5F, 1);
   float epsilon = 1e-5F;
 
-  int beta_column() const { return 3 * channels + 2 * kSize; }
+  int gate_column() const { return convolved + kHeadSize; }
+  int beta_column() const { return gate_column() + (low_rank ? kHeadSize : channels); }
   int projected_stride() const { return round_up(beta_column() + heads, 8); }
 
   State zero_state() const {
-    return {std::vector<double>(channels * kSize), std::vector<bf16>((kTaps - 1) * 3 * channels, bf16(0.0F))};
+    return {std::vector<double>(heads * kStateValues), std::vector<bf16>((kFilterTaps - 1) * convolved, bf16(0.0F))};
   }
 
   // Appends the token's output to `out`.
   void advance(State& state, const bf16* projected, std::vector<double>& out) const {
-    state.window.insert(state.window.end(), projected, projected + 3 * channels);
+    state.window.insert(state.window.end(), projected, projected + convolved);
     for (int head = 0; head < heads; ++head) {
-      const Vector output = advance_head(state, projected, head);
-      const Vector gate = project(gate_up, head, projected + 3 * channels + kSize);
-      const double scale = 1 / std::sqrt(dot(output, output) / kSize + epsilon);
-      for (int i = 0; i < kSize; ++i) out.push_back(norm_weight[i] * output[i] * scale * sigmoid(gate[i]));
+      const Matrix matrix(&state.matrices[head * kStateValues], kStateValues);
+      const Vector output = step(matrix, token(state.window, projected, head));
+      const double scale = 1 / std::sqrt(dot(output, output) / kHeadSize + epsilon);
+      for (int i = 0; i < kHeadSize; ++i) {
+        out.push_back(norm_weight[i] * output[i] * scale * gate(projected + gate_column(), head * kHeadSize + i));
+      }
     }
-    state.window.erase(state.window.begin(), state.window.begin() + 3 * channels);
+    state.window.erase(state.window.begin(), state.window.begin() + convolved);
   }
 
  private:
-  static double widen(bf16 x) { return static_cast<float>(x); }
-  static double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-  static double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
-
-  static double dot(std::span<const double> a, const Vector& b) {
-    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  static double project(const std::vector<bf16>& up, int channel, const bf16* down) {
+    double sum = 0;
+    for (int i = 0; i < kHeadSize; ++i) sum += widen(up[channel * kHeadSize + i]) * widen(down[i]);
+    return sum;
   }
 
-  static Vector l2(Vector x) {
-    const double scale = 1 / std::sqrt(dot(x, x) + 1e-6);
-    for (double& value : x) value *= scale;
-    return x;
+  double gate(const bf16* input, int channel) const {
+    return low_rank ? sigmoid(project(gate_up, channel, input))
+                    : widen(input[channel]) * sigmoid(widen(input[channel]));
   }
 
-  static Vector project(const std::vector<bf16>& up, int head, const bf16* down) {
+  Vector convolve(const std::vector<bf16>& inputs, int first_head) const {
     Vector result{};
-    for (int i = 0; i < kSize; ++i) {
-      for (int j = 0; j < kSize; ++j) result[i] += widen(up[(head * kSize + i) * kSize + j]) * widen(down[j]);
-    }
-    return result;
-  }
-
-  Vector convolve(const std::vector<bf16>& inputs, int part, int head) const {
-    Vector result{};
-    for (int i = 0; i < kSize; ++i) {
-      const int channel = part * channels + head * kSize + i;
-      for (int tap = 0; tap < kTaps; ++tap) {
-        result[i] += filters[channel * kTaps + tap] * widen(inputs[tap * 3 * channels + channel]);
+    for (int i = 0; i < kHeadSize; ++i) {
+      const int channel = first_head * kHeadSize + i;
+      for (int tap = 0; tap < kFilterTaps; ++tap) {
+        result[i] += filters[channel * kFilterTaps + tap] * widen(inputs[tap * convolved + channel]);
       }
       result[i] *= sigmoid(result[i]);
     }
     return result;
   }
 
-  Vector advance_head(State& state, const bf16* projected, int head) const {
-    const Vector query = l2(convolve(state.window, 0, head));
-    const Vector key = l2(convolve(state.window, 1, head));
-    const Vector value = convolve(state.window, 2, head);
-    const double beta = sigmoid(widen(projected[beta_column() + head]));
-    Vector decay = project(decay_up, head, projected + 3 * channels);
-    for (int i = 0; i < kSize; ++i) {
-      decay[i] = std::exp(-std::exp(double{decay_log_rate[head]}) * softplus(decay[i] + decay_bias[head * kSize + i]));
+  Token token(const std::vector<bf16>& inputs, const bf16* projected, int head) const {
+    const int key_head = head / (heads / key_heads);
+    Token token{.query = l2(convolve(inputs, key_head)),
+                .key = l2(convolve(inputs, key_heads + key_head)),
+                .value = convolve(inputs, 2 * key_heads + head),
+                .beta = sigmoid(widen(projected[beta_column() + head]))};
+    for (int i = 0; i < kHeadSize; ++i) {
+      const int channel = head * kHeadSize + i;
+      const double input = low_rank ? project(decay_up, channel, projected + convolved) + decay_bias[channel]
+                                    : widen(projected[convolved + head]) + decay_bias[head];
+      token.log_decay[i] = log_decay(input, decay_log_rate[head], lower_bound);
+      token.query[i] /= std::sqrt(kHeadSize);
     }
-    Vector output{};
-    for (int v = 0; v < kSize; ++v) {
-      const std::span row(&state.matrices[(head * kSize + v) * kSize], kSize);
-      for (int i = 0; i < kSize; ++i) row[i] *= decay[i];
-      const double correction = beta * (value[v] - dot(row, key));
-      for (int i = 0; i < kSize; ++i) row[i] += correction * key[i];
-      output[v] = dot(row, query) / std::sqrt(kSize);
-    }
-    return output;
+    return token;
   }
 };
 
-}  // namespace headrace::cuda
+}  // namespace headrace::cuda::reference

@@ -1,15 +1,15 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstring>
-#include <map>
+#include <set>
 
 #include "backend/cuda/delta_rule/device_layer.h"
 
 namespace headrace::cuda {
 namespace {
 
-using State = ReferenceDeltaRule::State;
+using namespace headrace::delta_rule;
+using State = reference::Mixer::State;
 
 constexpr int kNoState = DeviceRow::kNoState;
 
@@ -31,7 +31,8 @@ struct RowPlan {
 };
 
 // One step on the device, and its comparison with the reference. Every slot that a row reads starts with a random
-// state. All other memory starts as NaN: the arena, the workspace, the output, and the tokens of no live row.
+// checkpoint and pending records. All other memory starts as NaN: the arena, the workspace, the output, and the tokens
+// of no live row.
 class Scenario {
  public:
   struct Result {
@@ -39,17 +40,18 @@ class Scenario {
     std::vector<std::byte> pages;
   };
 
-  Scenario(Phase phase, int heads, const std::vector<RowPlan>& plans) : layer{heads}, phase_(phase) {
+  Scenario(Phase phase, const reference::MixerShape& shape, const std::vector<RowPlan>& plans)
+      : layer(shape), phase_(phase) {
     tokens_ = phase == Phase::kPrefill ? 5 : 0;  // As if decoding rows came first.
     for (const RowPlan& plan : plans) {
       rows_.push_back({.first_token = tokens_,
                        .token_count = plan.tokens,
+                       .position = position_of(plan.read_slot),
                        .read_state = plan.read_slot == kNoState ? kNoState : plan.read_slot * kSlotPages,
                        .write_state = plan.write_slot * kSlotPages});
       tokens_ += std::max(plan.tokens, 1);
       slots_ = std::max({slots_, plan.read_slot + 1, plan.write_slot + 1});
-      if (plan.tokens > 0 && plan.read_slot != kNoState)
-        states_[rows_.back().read_state] = random_state(plan.read_slot);
+      if (plan.tokens > 0 && plan.read_slot != kNoState) filled_slots_.insert(plan.read_slot);
     }
     projected_.assign(tokens_ * layer.projected_stride(), bf16(NAN));
     for (size_t row = 0; row < rows_.size(); ++row) {
@@ -95,19 +97,19 @@ class Scenario {
   void expect_row_matches(const Result& result, size_t index, Tolerance tolerance) const {
     SCOPED_TRACE(testing::Message() << "row " << index << " of " << rows_[index].token_count << " tokens");
     const DeviceRow& row = rows_[index];
-    State state = row.read_state == kNoState ? layer.zero_state() : states_.at(row.read_state);
+    State state = row.read_state == kNoState
+                      ? layer.zero_state()
+                      : read_state(random_page(row.read_state / kSlotPages).data(), row.position);
     std::vector<double> expected;
     std::vector<bf16> actual;
     for (int token = row.first_token; token < row.first_token + row.token_count; ++token) {
       layer.advance(state, &projected_[token * layer.projected_stride()], expected);
       std::copy_n(&result.out[token * out_stride()], layer.channels, std::back_inserter(actual));
     }
-    const std::byte* page = &result.pages[page_offset(row.write_state)];
-    std::vector<float> matrices(state.matrices.size());
-    std::memcpy(matrices.data(), page, matrix_bytes());
+    const State written = read_state(&result.pages[page_offset(row.write_state)], row.position + row.token_count);
     EXPECT_LT(relative_error(actual, expected), tolerance.output);
-    EXPECT_LT(relative_error(matrices, state.matrices), tolerance.state);
-    EXPECT_EQ(std::memcmp(page + matrix_bytes(), state.window.data(), window_bytes()), 0);
+    EXPECT_LT(relative_error(written.matrices, state.matrices), tolerance.state);
+    EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(written.window)), std::as_bytes(std::span(state.window))));
   }
 
   void expect_nothing_else_written(Result result) const {
@@ -116,7 +118,7 @@ class Scenario {
     for (const DeviceRow& row : rows_) {
       if (row.token_count == 0) continue;
       const size_t offset = page_offset(row.write_state);
-      std::copy_n(&before[offset], matrix_bytes() + window_bytes(), &result.pages[offset]);
+      std::copy_n(&before[offset], layer.page.bytes(sizeof(bf16)), &result.pages[offset]);
       for (int token = row.first_token; token < row.first_token + row.token_count; ++token) {
         std::fill_n(&out_bytes[token * out_stride() * sizeof(bf16)], layer.channels * sizeof(bf16), kPoison);
       }
@@ -135,9 +137,9 @@ class Scenario {
 
   void expect_matches() const { expect_matches(tolerance()); }
   Tolerance tolerance() const { return phase_ == Phase::kDecode ? kDecodeTolerance : kPrefillTolerance; }
-  int64_t page_bytes() const { return matrix_bytes() + window_bytes() + 256; }
+  int64_t page_bytes() const { return layer.page.bytes(sizeof(bf16)) + 256; }
 
-  ReferenceDeltaRule layer;
+  reference::Mixer layer;
   int first_page = 0;
 
  private:
@@ -145,24 +147,48 @@ class Scenario {
   static constexpr int kStateIndex = 1;
   static constexpr std::byte kPoison{0xFF};
 
-  size_t matrix_bytes() const { return sizeof(float) * layer.channels * DeltaRule::kHeadSize; }
-  size_t window_bytes() const { return sizeof(bf16) * (DeltaRule::kFilterTaps - 1) * 3 * layer.channels; }
+  static int position_of(int slot) { return slot == kNoState ? 0 : 20 + 7 * slot; }
+
+  size_t window_offset(int position) const {
+    return layer.page.window_offset() + window_row(position) * layer.convolved * sizeof(bf16);
+  }
+
   int out_stride() const { return layer.channels + 8; }
   int page_at(int list_index) const { return slots_ * kSlotPages - 1 - list_index; }
   size_t page_offset(int list) const { return page_at(list + kStateIndex) * page_bytes(); }
 
-  State random_state(int slot) const {
-    const auto matrices = random_vector<float>(matrix_bytes() / sizeof(float), 1000 + slot, 0.2F);
-    return {{matrices.begin(), matrices.end()}, random_vector<bf16>(window_bytes() / sizeof(bf16), 2000 + slot, 1.5F)};
+  std::vector<std::byte> random_page(int slot) const {
+    std::vector<std::byte> page(page_bytes(), kPoison);
+    const auto matrices = random_vector<float>(layer.heads * kStateValues, 1000 + slot, 0.2F);
+    std::ranges::copy(std::as_bytes(std::span(matrices)), page.begin());
+    for (int head = 0; head < layer.heads; ++head) {
+      layer.page.slot(page.data()).rings[head] =
+          reference::random_ring(position_of(slot), slot * 4 % (kRingTokens + 1), slot * 100 + head);
+    }
+    for (int back = 1; back < kFilterTaps; ++back) {
+      const auto inputs = random_vector<bf16>(layer.convolved, 2000 + slot * kFilterTaps + back, 1.5F);
+      std::ranges::copy(std::as_bytes(std::span(inputs)), &page[window_offset(position_of(slot) - back)]);
+    }
+    return page;
+  }
+
+  State read_state(const std::byte* page, int position) const {
+    const auto* checkpoint = reinterpret_cast<const float*>(page);
+    const auto* rings = reinterpret_cast<const Ring*>(page + layer.page.rings_offset());
+    State state{{checkpoint, checkpoint + layer.heads * kStateValues}};
+    for (int head = 0; head < layer.heads; ++head) {
+      EXPECT_TRUE(reference::replay({&state.matrices[head * kStateValues], kStateValues}, rings[head], position));
+    }
+    for (int back = kFilterTaps - 1; back > 0; --back) {
+      std::copy_n(reinterpret_cast<const bf16*>(page + window_offset(position - back)), layer.convolved,
+                  std::back_inserter(state.window));
+    }
+    return state;
   }
 
   std::vector<std::byte> initial_pages() const {
     std::vector<std::byte> pages(slots_ * kSlotPages * page_bytes(), kPoison);
-    for (const auto& [list, state] : states_) {
-      const std::vector<float> matrices(state.matrices.begin(), state.matrices.end());
-      std::memcpy(&pages[page_offset(list)], matrices.data(), matrix_bytes());
-      std::memcpy(&pages[page_offset(list) + matrix_bytes()], state.window.data(), window_bytes());
-    }
+    for (const int slot : filled_slots_) std::ranges::copy(random_page(slot), &pages[page_offset(slot * kSlotPages)]);
     return pages;
   }
 
@@ -170,7 +196,7 @@ class Scenario {
   int tokens_ = 0;
   int slots_ = 0;
   std::vector<DeviceRow> rows_;
-  std::map<int, State> states_;  // By DeviceRow::read_state.
+  std::set<int> filled_slots_;
   std::vector<bf16> projected_;
 };
 
@@ -184,9 +210,9 @@ class DeltaRuleTest : public testing::Test {
 class DeltaRulePhaseTest : public DeltaRuleTest, public testing::WithParamInterface<Phase> {
  protected:
   // In place, without a state, and twice from one slot to another. Slot 5 is idle.
-  static Scenario mixed_rows(int heads, int prefill_tokens = 50) {
+  static Scenario mixed_rows(const reference::MixerShape& shape, int prefill_tokens = 50) {
     const int tokens = GetParam() == Phase::kDecode ? 1 : prefill_tokens;
-    return {GetParam(), heads, {{tokens, 3, 3}, {tokens, kNoState, 0}, {tokens, 1, 6}, {tokens, 1, 2}}};
+    return {GetParam(), shape, {{tokens, 3, 3}, {tokens, kNoState, 0}, {tokens, 1, 6}, {tokens, 1, 2}}};
   }
 };
 
@@ -194,24 +220,31 @@ INSTANTIATE_TEST_SUITE_P(, DeltaRulePhaseTest, testing::Values(Phase::kDecode, P
                          [](const auto& info) { return info.param == Phase::kDecode ? "Decode" : "Prefill"; });
 
 TEST_P(DeltaRulePhaseTest, MatchesTheReference) {
-  for (const int heads : {1, 3, 32}) mixed_rows(heads, 35).expect_matches();
+  for (const int heads : {1, 3, 32}) mixed_rows({heads}, 35).expect_matches();
+}
+
+TEST_P(DeltaRulePhaseTest, TakesSharedKeysWithEitherGate) {
+  for (const int key_heads : {2, 6}) {
+    mixed_rows({.heads = 3 * key_heads, .key_heads = key_heads, .low_rank = false}, 20).expect_matches();
+    mixed_rows({.heads = 2 * key_heads, .key_heads = key_heads, .lower_bound = -5}, 20).expect_matches();
+  }
 }
 
 TEST_P(DeltaRulePhaseTest, OneRowOfManyHeadsMatchesTheReference) {
-  Scenario(GetParam(), 32, {{GetParam() == Phase::kDecode ? 1 : 600, 0, 0}}).expect_matches();
+  Scenario(GetParam(), {32}, {{GetParam() == Phase::kDecode ? 1 : 600, 2, 2}}).expect_matches();
 }
 
 TEST_P(DeltaRulePhaseTest, DecaysFromNothingToAThousandPerToken) {
-  Scenario scenario = mixed_rows(2);
+  Scenario scenario = mixed_rows({2});
   scenario.layer.decay_log_rate = {std::log(200.0F), std::log(0.05F)};
-  const auto fast = random_vector<float>(DeltaRule::kHeadSize, 7, 13, -7);
-  const auto beyond_exp = random_vector<float>(DeltaRule::kHeadSize, 8, 150);
+  const auto fast = random_vector<float>(kHeadSize, 7, 13, -7);
+  const auto beyond_exp = random_vector<float>(kHeadSize, 8, 150);
   std::ranges::copy(beyond_exp, std::ranges::copy(fast, scenario.layer.decay_bias.begin()).out);
   scenario.expect_matches();
 }
 
 TEST_P(DeltaRulePhaseTest, DecayVariesWildlyBetweenTokens) {
-  Scenario scenario = mixed_rows(2);
+  Scenario scenario = mixed_rows({2});
   scenario.layer.decay_up = random_vector<bf16>(scenario.layer.decay_up.size(), 9, 1.5F);
   scenario.layer.decay_bias.assign(scenario.layer.channels, -14);
   scenario.layer.decay_log_rate.assign(2, std::log(100.0F));
@@ -219,19 +252,19 @@ TEST_P(DeltaRulePhaseTest, DecayVariesWildlyBetweenTokens) {
 }
 
 TEST_P(DeltaRulePhaseTest, TinyKeysMeetTheEpsilonOfTheirNorm) {
-  Scenario scenario = mixed_rows(2);
-  for (int i = 0; i < 2 * scenario.layer.channels * DeltaRule::kFilterTaps; ++i) scenario.layer.filters[i] *= 2e-4F;
+  Scenario scenario = mixed_rows({2});
+  for (int i = 0; i < 2 * scenario.layer.channels * kFilterTaps; ++i) scenario.layer.filters[i] *= 2e-4F;
   scenario.expect_matches();
 }
 
 TEST_P(DeltaRulePhaseTest, PagesLieBeyondFourGibibytes) {
-  Scenario scenario = mixed_rows(2);
+  Scenario scenario = mixed_rows({2});
   scenario.first_page = (int64_t{1} << 32) / scenario.page_bytes() + 1;
   scenario.expect_matches();
 }
 
 TEST_P(DeltaRulePhaseTest, NeitherTheWorkspaceNorANeighbourMatters) {
-  Scenario scenario = mixed_rows(2);
+  Scenario scenario = mixed_rows({2});
   const Scenario::Result first = scenario.run(0);
   for (const int byte : {0x7F, 0xFF}) {
     const Scenario::Result again = scenario.run(byte);
@@ -247,11 +280,11 @@ TEST_F(DeltaRuleTest, DecodeSkipsDeadRowsWhileABlockServesMany) {
   std::vector<RowPlan> plans(37);
   for (int row = 0; row < std::ssize(plans); ++row)
     plans[row] = {row % 7 == 2 ? 0 : 1, row % 5 == 1 ? kNoState : row, row};
-  Scenario(Phase::kDecode, 32, plans).expect_matches();
+  Scenario(Phase::kDecode, {32}, plans).expect_matches();
 }
 
 TEST_F(DeltaRuleTest, DecodeOfOnlyDeadRowsWritesNothing) {
-  for (const int rows : {2, 100}) Scenario(Phase::kDecode, 2, std::vector<RowPlan>(rows, {0, 0, 0})).expect_matches();
+  for (const int rows : {2, 100}) Scenario(Phase::kDecode, {2}, std::vector<RowPlan>(rows, {0, 0, 0})).expect_matches();
 }
 
 TEST_F(DeltaRuleTest, PrefillTakesRowsOfEveryLength) {
@@ -260,12 +293,12 @@ TEST_F(DeltaRuleTest, PrefillTakesRowsOfEveryLength) {
     plans.push_back({tokens, 2 * tokens, 2 * tokens});
     plans.push_back({tokens, kNoState, 2 * tokens + 1});
   }
-  Scenario(Phase::kPrefill, 2, plans).expect_matches();
+  Scenario(Phase::kPrefill, {2}, plans).expect_matches();
 }
 
 // Decays and corrections are small, so that what a token wrote still matters thousands of tokens later.
 TEST_F(DeltaRuleTest, PrefillRemembersThroughALongRow) {
-  Scenario scenario(Phase::kPrefill, 1, {{9000, 0, 0}});
+  Scenario scenario(Phase::kPrefill, {1}, {{9000, 0, 0}});
   scenario.layer.decay_bias.assign(scenario.layer.channels, -16);
   scenario.layer.decay_log_rate = {std::log(200.0F)};
   const std::span inputs = scenario.inputs(0);
@@ -278,7 +311,7 @@ TEST_F(DeltaRuleTest, PrefillRemembersThroughALongRow) {
 // times the usual error.
 TEST_F(DeltaRuleTest, PrefillSolvesForRepeatedKeysWithBetaNearOne) {
   for (const float noise : {0.0F, 0.05F, 0.3F}) {
-    Scenario scenario(Phase::kPrefill, 1, {{500, kNoState, 0}});
+    Scenario scenario(Phase::kPrefill, {1}, {{500, kNoState, 0}});
     scenario.layer.decay_bias.assign(scenario.layer.channels, -14);
     const auto key = random_vector<float>(scenario.layer.channels, 10, 1.5F);
     const std::span inputs = scenario.inputs(0);

@@ -1,0 +1,112 @@
+// The arithmetic of one channel, which every kernel of the delta rule shares.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "backend/cuda/delta_rule/pool.h"
+#include "backend/cuda/runtime/math.cuh"
+
+namespace headrace::cuda::delta_rule {
+
+// A token's vectors. The first three are convolved, and lie in this order in a projection, the filters and a window.
+enum Part { kQuery, kKey, kValue, kDecay };
+inline constexpr int kConvolvedParts = 3;
+inline constexpr int kParts = 4;
+
+// One instruction each: the library's forms spend three more on subnormal numbers.
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline constexpr float kLog2E = 1.44269504F;
+
+__device__ inline float fast_sigmoid(float x) { return fast_reciprocal(1.0F + fast_exp2(-kLog2E * x)); }
+
+// Two values of either 16-bit type in a word, the first in its low half.
+__device__ inline float2 unpack(uint32_t pair, Type type) {
+  return type == Type::kFloat16 ? __half22float2(reinterpret_cast<const __half2&>(pair)) : unpack_bf16(pair);
+}
+
+__device__ inline uint32_t pack(float first, float second, Type type) {
+  const __half2 halves = __floats2half2_rn(first, second);
+  return type == Type::kFloat16 ? reinterpret_cast<const uint32_t&>(halves) : pack_bf16(first, second);
+}
+
+// From a head's decay inputs, with their bias, to exp(g) in [0, 1]. `Decay` has the three forms.
+class DecayForm {
+ public:
+  __device__ DecayForm(const float* log_rates, float lower_bound, int head)
+      : is_direct_(log_rates == nullptr),
+        rate_(is_direct_ ? 0.0F : fast_exp2(kLog2E * log_rates[head])),
+        lower_bound_(lower_bound) {}
+
+  template <int kCount>
+  __device__ void apply(float (&inputs)[kCount]) const {
+    const auto map = [&](const auto& function) {
+#pragma unroll
+      for (float& x : inputs) x = fast_exp2(function(x));
+    };
+    if (is_direct_) {
+      map([](float x) { return kLog2E * x; });
+    } else if (lower_bound_ < 0) {
+      map([&](float x) { return kLog2E * lower_bound_ * fast_sigmoid(rate_ * x); });
+    } else {
+      map([&](float x) { return -rate_ * softplus2(__fmul_rn(kLog2E, x)); });
+    }
+  }
+
+ private:
+  // log2(1 + 2^x). The logarithm's error is absolute, which would swamp the slowest decays, so those take its series.
+  __device__ static float softplus2(float x) {
+    const float small = fast_exp2(-fabsf(x));
+    return fmaxf(x, 0.0F) + (small < 0x1p-8F ? small * (kLog2E - 0.5F * kLog2E * small) : fast_log2(1.0F + small));
+  }
+
+  bool is_direct_;
+  float rate_;
+  float lower_bound_;
+};
+
+// What multiplies a key or a query, given the sum of its squares.
+struct Normalizer {
+  bool normalize;
+  float scale;
+
+  __device__ float key(float squares) const { return normalize ? fast_rsqrt(squares + 1e-6F) : 1.0F; }
+  __device__ float query(float squares) const { return scale * key(squares); }
+};
+
+// How the heads of a slot lie.
+struct StateLayout {
+  Type type;
+  int64_t head_stride;
+
+  HEADRACE_PORTABLE static StateLayout of(const Pool& pool) { return {pool.type, pool.head_stride}; }
+
+  __device__ std::byte* state(const Slot& slot, int head) const {
+    return slot.state + head * head_stride * bytes_of(type);
+  }
+};
+
+}  // namespace headrace::cuda::delta_rule

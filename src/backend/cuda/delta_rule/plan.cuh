@@ -1,0 +1,118 @@
+// Prefill's first kernel cuts the rows into chunks. It runs on the device, where alone a batch's lengths are known.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/cuda/delta_rule/chunk.cuh"
+#include "backend/cuda/runtime/memory.h"
+
+namespace headrace::cuda::delta_rule {
+
+struct RowPlan {
+  Row row;
+  int pending;  // Records, which is the same for every head.
+  int first_chunk, chunks;
+  int first_snapshot;
+};
+
+struct alignas(16) Chunk {
+  int row;
+  int first;  // Token.
+  int count;  // 0 if there is no such chunk.
+
+  // The last token stands in for those past the end, so that no other row's is ever read.
+  __device__ int token(int index) const { return first + min(index, count - 1); }
+};
+
+// The workspace. Chunks are numbered without a scan: one spare number for each row and each snapshot makes room for the
+// ragged chunk that it ends with.
+struct Plan {
+  int heads, row_count, chunk_count;
+  Snapshots snapshots;
+  RowPlan* rows;
+  Chunk* chunks;
+  ChunkRecord* records;
+
+  HEADRACE_PORTABLE static int chunks_before(int tokens, int rows, int snapshots) {
+    return tokens / kChunkTokens + rows + snapshots;
+  }
+
+  static Plan carve(Carver& carver, int heads, int rows, int tokens, const Snapshots& snapshots) {
+    const int chunks = chunks_before(tokens, rows, snapshots.count);
+    return {heads,
+            rows,
+            chunks,
+            snapshots,
+            carver.take<RowPlan>(rows),
+            carver.take<Chunk>(chunks),
+            carver.take<ChunkRecord>(int64_t{chunks} * heads)};
+  }
+
+  __device__ ChunkRecord& record(int chunk, int head) const { return records[int64_t{chunk} * heads + head]; }
+
+  // A grid of (heads, shares) blocks that is resident all at once. Its warps take a head's chunks in turn.
+  dim3 grid(int warps, int blocks_per_multiprocessor) const {
+    const int resident = std::max(1, multiprocessor_count() * blocks_per_multiprocessor / heads);
+    return dim3(heads, std::min(resident, ceil_div(chunk_count, warps)));
+  }
+
+  // A snapshot ends a chunk. Calls visit(first token, end token, snapshot) for each run of the row's tokens that ends
+  // in one, and with snapshot -1 for the rest.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_segment(const RowPlan& plan, const Visit& visit) const {
+    const int row_end = plan.row.first_token + plan.row.token_count;
+    for (int first = plan.row.first_token, index = plan.first_snapshot;; ++index) {
+      const bool is_snapshot = plan.row.live && index < snapshots.count && snapshots.ends[index] <= row_end;
+      const int end = is_snapshot ? max(snapshots.ends[index], int64_t{first}) : row_end;
+      visit(first, end, is_snapshot ? index : -1);
+      if (!is_snapshot) return;
+      first = end;
+    }
+  }
+
+  __device__ RowPlan plan_row(const Row& row, int index) const {
+    int snapshot = 0;
+    for (int end = snapshots.count; snapshot < end;) {
+      const int middle = (snapshot + end) / 2;
+      if (snapshots.ends[middle] <= row.first_token) {
+        snapshot = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    RowPlan plan{row, row.pending(0), chunks_before(row.first_token, index, snapshot), 0, snapshot};
+    for_each_segment(plan, [&](int first, int end, int) { plan.chunks += ceil_div(end - first, int{kChunkTokens}); });
+    return plan;
+  }
+};
+
+inline constexpr int kPlanThreads = 1024;
+
+// One block. `row_at` gives the Row for an index.
+template <typename RowAt>
+__global__ void __launch_bounds__(kPlanThreads) plan_chunks(const __grid_constant__ RowAt row_at, Plan plan) {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  for (int chunk = threadIdx.x; chunk < plan.chunk_count; chunk += kPlanThreads) plan.chunks[chunk] = {};
+  for (int row = threadIdx.x; row < plan.row_count; row += kPlanThreads)
+    plan.rows[row] = plan.plan_row(row_at(row), row);
+  __syncthreads();
+  for (int row = threadIdx.x / kWarpSize; row < plan.row_count; row += kPlanThreads / kWarpSize) {
+    const RowPlan row_plan = plan.rows[row];
+    Chunk* chunks = plan.chunks + row_plan.first_chunk;
+    plan.for_each_segment(row_plan, [&](int first, int end, int) {
+      const int count = ceil_div(end - first, int{kChunkTokens});
+      for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) {
+        const int token = first + i * kChunkTokens;
+        // One store, which stays whole even if bad lengths give two rows the same chunk.
+        *reinterpret_cast<int4*>(chunks + i) = {row, token, min(end - token, kChunkTokens), 0};
+      }
+      chunks += count;
+    });
+  }
+}
+
+// Takes each row's state through its chunks' records, and writes it and the snapshots, whose slots are the pool's.
+void recur_over_chunks(const Plan& plan, const Pool& pool, cudaStream_t stream);
+
+}  // namespace headrace::cuda::delta_rule
