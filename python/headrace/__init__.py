@@ -1,1 +1,1 @@
-"""The Python parts of Headrace: its launcher and its chat template worker."""
+"""The Python parts of Headrace: its launcher, its chat template worker and the binding of its delta-rule library."""

@@ -1,0 +1,248 @@
+"""The gated delta rule over a pool of states, for PyTorch tensors on the CPU or a Hopper GPU.
+
+Tensors are used where they lie. A call runs on the current stream of their device, does not wait for it, and can be
+captured in a CUDA graph. It raises ValueError, naming the argument, before it writes anything.
+
+With B x T tokens, H key heads and HV value heads, and K = V = 128:
+
+    q, k           [B, T, H, K]            a        [B, T, HV, K] for KDA, [B, T, HV] for Gated DeltaNet
+    v, output      [B, T, HV, V]           b        [B, T, HV]
+    initial_state  [slots, HV, V, K]       A_log    [HV]
+    indices        [rows]                  dt_bias  one for each of a token's `a`
+
+The functions that advance a state return `(output, initial_state)`. docs/ops.md has the whole contract.
+"""
+
+import torch
+from torch import Tensor
+
+from headrace.ops_library import Call, Options, ring_bytes
+
+__all__ = [
+    "gated_delta_rule_decode_pretranspose",
+    "gated_delta_rule_mtp",
+    "gated_delta_rule_prefill",
+    "kda_decode",
+    "kda_prefill",
+    "make_ring",
+    "ring_decode",
+    "ring_flush",
+]
+
+# The rank of `a`.
+_PER_HEAD, _PER_CHANNEL = 3, 4
+
+
+def gated_delta_rule_decode_pretranspose(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor | None,
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    output: Tensor | None = None,
+    use_qk_l2norm: bool = True,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
+    *,
+    intermediate_states_buffer: Tensor | None = None,
+    disable_state_update: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet decoding with FlashInfer's signature: on `state` [B, HV, V, K], or on a pool with indices."""
+    if initial_state is None:
+        if initial_state_indices is not None or output_state_indices is not None:
+            raise ValueError("initial_state: is required with initial_state_indices or output_state_indices")
+        if isinstance(state, Tensor) and isinstance(q, Tensor) and q.dim() == 4 and state.shape[:1] != q.shape[:1]:
+            raise ValueError(f"state: expected one for each row of q {list(q.shape)}, got {list(state.shape)}")
+    elif initial_state_indices is None:
+        raise ValueError("initial_state_indices: is required with initial_state")
+    pool = state if initial_state is None else initial_state
+    try:
+        call = Call(pool, initial_state_indices, output_state_indices, disable_state_update)
+        call.add_tokens(q, k, v, A_log, a, dt_bias, b, None, output, _PER_HEAD)
+        call.add(intermediate_states_buffer=intermediate_states_buffer)
+        return call.decode(Options(scale, use_qk_l2norm))
+    except ValueError as error:
+        if initial_state is None:
+            error.args = (str(error).replace("initial_state:", "state:"),)
+        raise
+
+
+def gated_delta_rule_mtp(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial_state: Tensor,
+    initial_state_indices: Tensor | None,
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    output: Tensor | None = None,
+    intermediate_states_buffer: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    disable_state_update: bool | None = None,
+    use_qk_l2norm: bool = True,
+    output_state_indices: Tensor | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet verification with FlashInfer's signature. As there, it is read-only unless told otherwise."""
+    read_only = disable_state_update is None or disable_state_update
+    call = Call(initial_state, initial_state_indices, output_state_indices, read_only)
+    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_HEAD)
+    call.add(intermediate_states_buffer=intermediate_states_buffer, ssm_state_indices=ssm_state_indices)
+    return call.decode(Options(scale, use_qk_l2norm))
+
+
+def kda_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial_state: Tensor,
+    initial_state_indices: Tensor | None,
+    A_log: Tensor | None,
+    a: Tensor,
+    dt_bias: Tensor | None,
+    b: Tensor,
+    *,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    use_qk_l2norm: bool = True,
+    beta_is_logit: bool = True,
+    cu_seqlens: Tensor | None = None,
+    output: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
+    disable_state_update: bool = False,
+    intermediate_states_buffer: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """KDA for one or a few tokens a row."""
+    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
+    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_CHANNEL)
+    call.add(intermediate_states_buffer=intermediate_states_buffer, ssm_state_indices=ssm_state_indices)
+    return call.decode(Options(scale, use_qk_l2norm, beta_is_logit, lower_bound))
+
+
+def make_ring(initial_state: Tensor) -> Tensor:
+    """A ring for each slot of a pool, which puts every slot's state at position 0."""
+    slots, heads = initial_state.shape[:2]
+    return initial_state.new_zeros(slots, ring_bytes(heads), dtype=torch.uint8)
+
+
+def ring_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial_state: Tensor,
+    initial_state_indices: Tensor | None,
+    A_log: Tensor | None,
+    a: Tensor,
+    dt_bias: Tensor | None,
+    b: Tensor,
+    *,
+    ring: Tensor,
+    positions: Tensor,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    use_qk_l2norm: bool = True,
+    beta_is_logit: bool = True,
+    cu_seqlens: Tensor | None = None,
+    output: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
+    disable_state_update: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """KDA or Gated DeltaNet, as the shape of `a` says, for up to 8 tokens a row that can be rolled back.
+
+    Each row continues from its entry in `positions`. To keep n of its tokens, add n to that before the next call.
+    """
+    if ring is None:
+        raise ValueError("ring: is required")
+    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
+    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, None)
+    call.add(ring=ring, positions=positions)
+    return call.decode(Options(scale, use_qk_l2norm, beta_is_logit, lower_bound))
+
+
+def ring_flush(
+    initial_state: Tensor,
+    initial_state_indices: Tensor | None,
+    *,
+    ring: Tensor,
+    positions: Tensor,
+    output_state_indices: Tensor | None = None,
+) -> None:
+    """Writes each row's state at its position into the pool, where it can then be read."""
+    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update=False)
+    call.add(ring=ring, positions=positions)
+    call.flush()
+
+
+def kda_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial_state: Tensor,
+    initial_state_indices: Tensor | None,
+    A_log: Tensor | None,
+    a: Tensor,
+    dt_bias: Tensor | None,
+    b: Tensor,
+    *,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    use_qk_l2norm: bool = True,
+    beta_is_logit: bool = True,
+    cu_seqlens: Tensor | None = None,
+    output: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
+    disable_state_update: bool = False,
+    has_initial_state: Tensor | None = None,
+    snapshot_ends: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
+    ring: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """KDA in chunks. The state after packed token `snapshot_ends[i] - 1` also goes to slot `snapshot_indices[i]`."""
+    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
+    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_CHANNEL)
+    call.add(has_initial_state=has_initial_state, ring=ring, positions=positions)
+    call.add(snapshot_ends=snapshot_ends, snapshot_indices=snapshot_indices)
+    return call.prefill(Options(scale, use_qk_l2norm, beta_is_logit, lower_bound))
+
+
+def gated_delta_rule_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial_state: Tensor,
+    initial_state_indices: Tensor | None,
+    A_log: Tensor | None,
+    a: Tensor,
+    dt_bias: Tensor | None,
+    b: Tensor,
+    *,
+    scale: float | None = None,
+    use_qk_l2norm: bool = True,
+    beta_is_logit: bool = True,
+    cu_seqlens: Tensor | None = None,
+    output: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
+    disable_state_update: bool = False,
+    has_initial_state: Tensor | None = None,
+    snapshot_ends: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
+    ring: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet in chunks, with the options of `kda_prefill`."""
+    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
+    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_HEAD)
+    call.add(has_initial_state=has_initial_state, ring=ring, positions=positions)
+    call.add(snapshot_ends=snapshot_ends, snapshot_indices=snapshot_indices)
+    return call.prefill(Options(scale, use_qk_l2norm, beta_is_logit))
