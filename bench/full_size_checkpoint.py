@@ -1,10 +1,10 @@
-"""Writes a random BF16 checkpoint of any size in seconds, to measure loading.
+"""Writes a random BF16 checkpoint at a model's full size, to measure loading.
 
     python bench/full_size_checkpoint.py path/to/config.json OUTPUT_FOLDER
 
 Within a shard, tensors with one distribution are overlapping windows on one pool of values, so Kimi-Linear-48B-A3B
-takes 2 GB in place of 98. Headrace reads such files; the safetensors library refuses them. There is no tokenizer, so
-serve the folder with --skip-tokenizer-init.
+takes 2 GB in place of 98. Stacked experts, as in Qwen3.5, save far less. Headrace reads such files; the safetensors
+library refuses them. There is no tokenizer, so serve the folder with --skip-tokenizer-init.
 """
 
 import argparse
