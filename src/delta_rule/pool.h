@@ -101,9 +101,10 @@ struct Row {
   Slot to;              // Without it nothing is written.
 
   // How many records lie between the checkpoint of `from` and the row's first token.
-  HEADRACE_PORTABLE int pending(int head) const {
-    if (from.rings == nullptr) return 0;
-    const int64_t count = int64_t{position} - from.rings[head].position;
+  HEADRACE_PORTABLE int pending(int head) const { return from.rings == nullptr ? 0 : pending_in(from.rings[head]); }
+
+  HEADRACE_PORTABLE int pending_in(const Ring& ring) const {
+    const int64_t count = int64_t{position} - ring.position;
     return count < 0 ? 0 : (count > kRingTokens ? kRingTokens : static_cast<int>(count));
   }
 
@@ -131,18 +132,31 @@ struct Batch {
     return token < 0 ? 0 : (token > tokens ? tokens : static_cast<int>(token));
   }
 
+  // What the arrays hold for one row. The entries of an absent array are ignored.
+  struct Entries {
+    int64_t start, end, read, write, position;
+    bool has_state;
+  };
+
   HEADRACE_PORTABLE Row row(const Pool& pool, int index) const {
-    const auto start = [&](int i) { return starts ? clamp_token(starts[i]) : i * (tokens / rows); };
-    const int first = start(index);
-    const int end = start(index + 1);
-    const Slot from = pool.at(read ? read[index] : index);
-    const Slot to = write ? pool.at(write[index]) : from;
+    const auto entry = [](Indices array, int i) { return array ? array[i] : 0; };
+    return row(pool, index,
+               {entry(starts, index), entry(starts, index + 1), entry(read, index), entry(write, index),
+                entry(positions, index), has_state == nullptr || has_state[index] != 0});
+  }
+
+  HEADRACE_PORTABLE Row row(const Pool& pool, int index, const Entries& entries) const {
+    const int each = tokens / rows;
+    const int first = starts ? clamp_token(entries.start) : index * each;
+    const int end = starts ? clamp_token(entries.end) : first + each;
+    const Slot from = pool.at(read ? entries.read : index);
+    const Slot to = write ? pool.at(entries.write) : from;
     if (!from) return {};
     return {.live = true,
             .first_token = first,
             .token_count = end > first ? end - first : 0,
-            .position = positions ? static_cast<int>(positions[index]) : 0,
-            .from = from_zero || (has_state != nullptr && has_state[index] == 0) ? Slot{} : from,
+            .position = positions ? static_cast<int>(entries.position) : 0,
+            .from = from_zero || !entries.has_state ? Slot{} : from,
             .to = read_only ? Slot{} : to};
   }
 };

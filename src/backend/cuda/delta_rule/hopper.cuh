@@ -79,10 +79,9 @@ __device__ inline void bulk_copy(T& to, const T& from, Barrier& barrier) {
   bulk_copy(&to, &from, sizeof(T), barrier);
 }
 
-// Publishes new Barriers to the cluster, but no other writes.
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+// The two halves of a barrier over the cluster, which publishes new Barriers but no other writes.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Stores into the `to` of the cluster's block `rank`, and counts the bytes on that block's `barrier`.
 __device__ inline void send(int rank, float& to, float value, Barrier& barrier) {

@@ -52,7 +52,8 @@ __device__ inline Row mixer_row(const DeltaRuleArgs& args, const Rows& rows, int
 // The inputs to the convolution of the token at this position, laid out as in its projection.
 __device__ inline bf16* window_of(const DeltaRuleArgs& args, const Slot& slot, int position) {
   const PageLayout layout{args.heads, args.key_heads};
-  return reinterpret_cast<bf16*>(slot.state + layout.window_offset()) + window_row(position) * layout.window_channels();
+  return reinterpret_cast<bf16*>(in_global(slot.state) + layout.window_offset()) +
+         window_row(position) * layout.window_channels();
 }
 
 __device__ inline float mixer_decay_bias(const DeltaRuleArgs& args, int head, int channel) {

@@ -13,6 +13,13 @@ enum Part { kQuery, kKey, kValue, kDecay };
 inline constexpr int kConvolvedParts = 3;
 inline constexpr int kParts = 4;
 
+// For a pointer that has been through memory or a choice: tells the compiler that it cannot meet shared memory.
+template <typename T>
+__device__ inline T* in_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // One instruction each: the library's forms spend three more on subnormal numbers.
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -57,9 +64,7 @@ __device__ inline uint32_t pack(float first, float second, Type type) {
 class DecayForm {
  public:
   __device__ DecayForm(const float* log_rates, float lower_bound, int head)
-      : is_direct_(log_rates == nullptr),
-        rate_(is_direct_ ? 0.0F : fast_exp2(kLog2E * log_rates[head])),
-        lower_bound_(lower_bound) {}
+      : is_direct_(log_rates == nullptr), log_rate_(is_direct_ ? 0.0F : log_rates[head]), lower_bound_(lower_bound) {}
 
   template <int kCount>
   __device__ void apply(float (&inputs)[kCount]) const {
@@ -67,12 +72,13 @@ class DecayForm {
 #pragma unroll
       for (float& x : inputs) x = fast_exp2(function(x));
     };
+    const float rate = fast_exp2(kLog2E * log_rate_);
     if (is_direct_) {
       map([](float x) { return kLog2E * x; });
     } else if (lower_bound_ < 0) {
-      map([&](float x) { return kLog2E * lower_bound_ * fast_sigmoid(rate_ * x); });
+      map([&](float x) { return kLog2E * lower_bound_ * fast_sigmoid(rate * x); });
     } else {
-      map([&](float x) { return -rate_ * softplus2(__fmul_rn(kLog2E, x)); });
+      map([&](float x) { return -rate * softplus2(__fmul_rn(kLog2E, x)); });
     }
   }
 
@@ -84,7 +90,7 @@ class DecayForm {
   }
 
   bool is_direct_;
-  float rate_;
+  float log_rate_;
   float lower_bound_;
 };
 
@@ -105,7 +111,7 @@ struct StateLayout {
   HEADRACE_PORTABLE static StateLayout of(const Pool& pool) { return {pool.type, pool.head_stride}; }
 
   __device__ std::byte* state(const Slot& slot, int head) const {
-    return slot.state + head * head_stride * bytes_of(type);
+    return in_global(slot.state + head * head_stride * bytes_of(type));
   }
 };
 

@@ -5,21 +5,40 @@
 
 namespace headrace::cuda::delta_rule {
 
-__device__ inline const uint16_t* token_of(TokenArray<const void> array, int token) {
-  return static_cast<const uint16_t*>(array.data) + token * array.stride;
+// Batch::row(), with all of its loads in flight at once.
+__device__ inline Row load_row(const Batch& batch, const Pool& pool, int index) {
+  const Indices arrays[] = {batch.starts, batch.starts, batch.read, batch.write, batch.positions};
+  int2 words[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) {
+    const int* entry = static_cast<const int*>(arrays[i].data) + (index + (i == 1 ? 1 : 0)) * (arrays[i].wide ? 2 : 1);
+    words[i] = {arrays[i] ? entry[0] : 0, arrays[i] && arrays[i].wide ? entry[1] : 0};
+  }
+  const int has_state = batch.has_state != nullptr ? batch.has_state[index] : 1;
+  const auto entry = [&](int i) {
+    return arrays[i].wide ? int64_t{words[i].y} << 32 | static_cast<uint32_t>(words[i].x) : words[i].x;
+  };
+  return batch.row(pool, index, {entry(0), entry(1), entry(2), entry(3), entry(4), has_state != 0});
 }
 
-// kHeadSize values, except that a decay may be a single one.
-__device__ inline const uint16_t* part_of(const Operation& operation, Part part, int token, int head) {
-  if (part == kDecay)
-    return token_of(operation.decay.input, token) + head * (operation.decay.per_channel ? kHeadSize : 1);
-  if (part == kValue) return token_of(operation.value, token) + head * kHeadSize;
-  const int key_head = head / (operation.heads / operation.key_heads);
-  return token_of(part == kQuery ? operation.query : operation.key, token) + key_head * kHeadSize;
-}
+// One head's values in a TokenArray.
+struct Strided {
+  const uint16_t* first;
+  int64_t stride;
 
-__device__ inline const uint16_t* beta_of(const Operation& operation, int token, int head) {
-  return token_of(operation.beta, token) + head;
+  __device__ static Strided of(TokenArray<const void> array, int offset) {
+    return {static_cast<const uint16_t*>(array.data) + offset, array.stride};
+  }
+
+  __device__ const uint16_t* operator[](int token) const { return in_global(first + token * stride); }
+};
+
+// kHeadSize values a token, except that a decay may be a single one.
+__device__ inline Strided part_of(const Operation& operation, Part part, int head) {
+  if (part == kDecay) return Strided::of(operation.decay.input, head * (operation.decay.per_channel ? kHeadSize : 1));
+  if (part == kValue) return Strided::of(operation.value, head * kHeadSize);
+  const int key_head = head * operation.key_heads / operation.heads;
+  return Strided::of(part == kQuery ? operation.query : operation.key, key_head * kHeadSize);
 }
 
 __device__ inline uint16_t* output_of(const Operation& operation, int token, int head) {
@@ -31,12 +50,19 @@ __device__ inline float widen_beta(const Operation& operation, uint32_t bits) {
   return operation.beta_is_logit ? fast_sigmoid(beta) : beta;
 }
 
-__device__ inline float decay_bias(const Operation& operation, int head, int channel) {
-  const Decay& decay = operation.decay;
-  if (decay.bias == nullptr) return 0;
+// In two steps, so that the load can be in flight beside others.
+__device__ inline uint32_t load_decay_bias(const Decay& decay, int head, int channel) {
   const int index = decay.per_channel ? head * kHeadSize + channel : head;
-  if (decay.bias_type == Type::kFloat32) return static_cast<const float*>(decay.bias)[index];
-  return unpack(static_cast<const uint16_t*>(decay.bias)[index], decay.bias_type).x;
+  uint32_t bits = 0;
+  if (decay.bias != nullptr && decay.bias_type == Type::kFloat32)
+    bits = static_cast<const uint32_t*>(decay.bias)[index];
+  if (decay.bias != nullptr && decay.bias_type != Type::kFloat32)
+    bits = static_cast<const uint16_t*>(decay.bias)[index];
+  return bits;
+}
+
+__device__ inline float widen_decay_bias(const Decay& decay, uint32_t bits) {
+  return decay.bias_type == Type::kFloat32 ? __uint_as_float(bits) : unpack(bits, decay.bias_type).x;
 }
 
 }  // namespace headrace::cuda::delta_rule

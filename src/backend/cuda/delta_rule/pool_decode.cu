@@ -10,7 +10,7 @@ constexpr int kRoundTokens = 4;
 
 struct Round {
   Token tokens[kRoundTokens];
-  TokenScalars scalars[kRoundTokens];
+  alignas(16) float scalars[kRoundTokens][kParts];  // The scales of the query and the key, and with the value beta.
 };
 
 // A warp prepares one part of some of a round's tokens, four channels to a lane.
@@ -19,44 +19,51 @@ class RoundMaker {
  public:
   __device__ RoundMaker(const Operation& operation, int head)
       : operation_(operation),
-        head_(head),
         warp_(uniform_warp_index()),
+        source_(part_of(operation, part(), head)),
+        beta_source_(Strided::of(operation.beta, head)),
         form_(operation.decay.log_rate, operation.decay.lower_bound, head) {
 #pragma unroll
-    for (int c = 0; c < 4; ++c) bias_[c] = part() == kDecay ? decay_bias(operation, head, channel() + c) : 0.0F;
+    for (int c = 0; c < 4; ++c) bias_[c] = load_decay_bias(operation.decay, head, channel() + c);
   }
 
   // Of the round that starts at the row's token `first`.
   __device__ void load(const Row& row, int first) {
 #pragma unroll
     for (int i = 0; i < kTurns; ++i) {
-      if (first + slot(i) >= row.token_count) continue;
+      const bool exists = first + slot(i) < row.token_count;
       const int token = row.first_token + first + slot(i);
-      const uint16_t* input = part_of(operation_, part(), token, head_);
-      if (is_one_decay()) {
-        inputs_[i].x = *input;
-      } else {
-        inputs_[i] = *reinterpret_cast<const uint2*>(input + channel());
-      }
-      if (part() == kValue) betas_[i] = *beta_of(operation_, token, head_);
+      const uint16_t* scalar = is_one_decay() ? source_[token] : beta_source_[token];
+      if (exists && !is_one_decay()) inputs_[i] = *reinterpret_cast<const uint2*>(source_[token] + channel());
+      if (exists) scalars_[i] = *in_global(scalar);
     }
   }
 
   // From what was loaded last. Tokens past the row's end come out as anything.
   __device__ void make(Round& round) const {
+    float x[kTurns * 4];
 #pragma unroll
     for (int i = 0; i < kTurns; ++i) {
-      const float2 low = unpack(inputs_[i].x, operation_.type);
-      const float2 high = unpack(inputs_[i].y, operation_.type);
-      float x[4] = {low.x, low.y, high.x, high.y};
-      if (part() == kDecay) {
+      const uint32_t both = scalars_[i] * 0x10001U;
+      const float2 low = unpack(is_one_decay() ? both : inputs_[i].x, operation_.type);
+      const float2 high = unpack(is_one_decay() ? both : inputs_[i].y, operation_.type);
+      x[4 * i] = low.x, x[4 * i + 1] = low.y, x[4 * i + 2] = high.x, x[4 * i + 3] = high.y;
+    }
+    if (part() == kDecay) {
 #pragma unroll
-        for (int c = 0; c < 4; ++c) x[c] = (is_one_decay() ? low.x : x[c]) + bias_[c];
-        form_.apply(x);
-      } else {
-        store_scalar(x, betas_[i], round.scalars[slot(i)]);
+      for (int i = 0; i < kTurns * 4; ++i) x[i] += widen_decay_bias(operation_.decay, bias_[i % 4]);
+      form_.apply(x);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        const float scalar = scalar_of(x + 4 * i, scalars_[i]);
+        if (channel() == 0) round.scalars[slot(i)][part()] = scalar;
       }
-      *reinterpret_cast<float4*>(round.tokens[slot(i)].parts[part()] + channel()) = {x[0], x[1], x[2], x[3]};
+    }
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      *reinterpret_cast<float4*>(round.tokens[slot(i)].parts[part()] + channel()) = {x[4 * i], x[4 * i + 1],
+                                                                                     x[4 * i + 2], x[4 * i + 3]};
     }
   }
 
@@ -69,28 +76,20 @@ class RoundMaker {
   __device__ static int channel() { return threadIdx.x % kWarpSize * 4; }
   __device__ bool is_one_decay() const { return part() == kDecay && !operation_.decay.per_channel; }
 
-  __device__ void store_scalar(const float (&x)[4], uint32_t beta, TokenScalars& scalars) const {
-    if (part() == kValue) {
-      if (channel() == 0) scalars.beta = widen_beta(operation_, beta);
-      return;
-    }
+  __device__ float scalar_of(const float* x, uint32_t beta) const {
     const float squares = warp_sum(__fmaf_rn(x[3], x[3], __fmaf_rn(x[2], x[2], __fmaf_rn(x[1], x[1], x[0] * x[0]))));
     const Normalizer normalizer{operation_.normalize, operation_.scale};
-    if (channel() != 0) return;
-    if (part() == kQuery) {
-      scalars.query_scale = normalizer.query(squares);
-    } else {
-      scalars.key_scale = normalizer.key(squares);
-    }
+    const float scale = part() == kQuery ? normalizer.query(squares) : normalizer.key(squares);
+    return part() == kValue ? widen_beta(operation_, beta) : scale;
   }
 
   const Operation& operation_;
-  int head_;
   int warp_;
+  Strided source_, beta_source_;
   DecayForm form_;
-  float bias_[4];
+  uint32_t bias_[4];
   uint2 inputs_[kTurns] = {};
-  uint32_t betas_[kTurns] = {};
+  uint32_t scalars_[kTurns] = {};  // A head's one decay, or else beta.
 };
 
 template <typename Source>
@@ -100,7 +99,7 @@ struct Shared {
 };
 
 template <typename Source>
-__global__ void __launch_bounds__(Source::kStateThreads)
+__global__ void __launch_bounds__(Source::kStateThreads, Source::kCluster > 1 ? 3 : 1)
     decode_pool(const __grid_constant__ Operation operation, const __grid_constant__ TokenStates token_states) {
   auto& shared = dynamic_shared<Shared<Source>>();
   wait_for_earlier_kernels();
@@ -109,7 +108,7 @@ __global__ void __launch_bounds__(Source::kStateThreads)
   const StateLayout layout = StateLayout::of(operation.pool);
   typename Source::Tile state(Source::first_value());
   RoundMaker<Source::kStateThreads / kWarpSize> maker(operation, head);
-  const auto row_at = [&](int index) { return operation.batch.row(operation.pool, index); };
+  const auto row_at = [&](int index) { return load_row(operation.batch, operation.pool, index); };
   Source source(shared.source, operation.batch.rows, layout, row_at, state);
   maker.load(source.row(0), 0);
 
@@ -136,11 +135,13 @@ __global__ void __launch_bounds__(Source::kStateThreads)
       uint16_t* out = output_of(operation, row.first_token + first, head) + state.own_value();
 #pragma unroll 1
       for (int t = 0; t < min(count - first, kRoundTokens); ++t, out += operation.out.stride) {
-        const float output = state.step(round.tokens[t], round.scalars[t], record);
+        const float* scalars = round.scalars[t];
+        const float output = state.step(round.tokens[t], {scalars[kQuery], scalars[kKey], scalars[kValue]}, record);
         if (record != nullptr) ++record;
         if (state.is_owner()) *out = pack(output, 0, operation.type);
+        if (first + t >= token_states.tokens) continue;
         std::byte* kept = token_states.at(operation.pool, operation.heads, source.index(i), first + t, head);
-        if (kept != nullptr) state.store(kept, layout.type);
+        if (kept != nullptr) state.store(in_global(kept), layout.type);
       }
     }
     row.end(state, layout, head);

@@ -9,7 +9,7 @@ struct PoolRows {
   Batch batch;
   Pool pool;
 
-  __device__ Row operator()(int index) const { return batch.row(pool, index); }
+  __device__ Row operator()(int index) const { return load_row(batch, pool, index); }
 };
 
 // Each lane fetches what it will read itself.
@@ -26,7 +26,9 @@ class PoolFront {
   };
 
   __device__ static void load_weights(const Operation& operation, Weights& weights) {
-    if (threadIdx.x < kHeadSize) weights.decay_bias[threadIdx.x] = decay_bias(operation, blockIdx.x, threadIdx.x);
+    if (threadIdx.x >= kHeadSize) return;
+    weights.decay_bias[threadIdx.x] =
+        widen_decay_bias(operation.decay, load_decay_bias(operation.decay, blockIdx.x, threadIdx.x));
   }
 
   __device__ PoolFront(const Operation& operation, const Plan& /*plan*/, const Weights& weights, Staging& staging)
@@ -44,8 +46,8 @@ class PoolFront {
     for (int t = 0; t < 2; ++t) {
       const int token = chunk.token(2 * own_pair() + t);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) sources_[part][t] = part_of(operation_, Part(part), token, blockIdx.x);
-      betas_[t] = *beta_of(operation_, token, blockIdx.x);
+      for (int part = 0; part < kParts; ++part) sources_[part][t] = part_of(operation_, Part(part), blockIdx.x)[token];
+      betas_[t] = *Strided::of(operation_.beta, blockIdx.x)[token];
       if (!operation_.decay.per_channel) head_decays_[t] = *sources_[kDecay][t];
     }
   }

@@ -24,22 +24,18 @@ struct alignas(sizeof(OperandBlock)) Stage {
   Barrier full, empty;
 };
 
+template <int kStages>
 class Pipeline {
  public:
-  __device__ Pipeline(Stage* stages, int size) : stages_(stages), size_(size) {}
+  __device__ explicit Pipeline(Stage* stages) : stages_(stages) {}
 
-  __device__ Stage& stage() const { return stages_[index_]; }
-  __device__ uint32_t parity() const { return parity_; }
-
-  __device__ void next() {
-    if (++index_ == size_) index_ = 0, parity_ ^= 1;
-  }
+  __device__ Stage& stage() const { return stages_[passed_ % kStages]; }
+  __device__ uint32_t parity() const { return passed_ / kStages % 2; }
+  __device__ void next() { ++passed_; }
 
  private:
   Stage* stages_;
-  int size_;
-  int index_ = 0;
-  uint32_t parity_ = 0;
+  unsigned passed_ = 0;
 };
 
 // A warp's 16 values by all keys, as accumulator tiles.
@@ -76,6 +72,7 @@ __device__ __forceinline__ void load_state(State& state, const RowPlan& plan, St
           *reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint16_t*>(stored) + value * kHeadSize + key));
       x = pair.x, y = pair.y;
     });
+    pin(state);  // Or the compiler carries the state as integers, and copies it in every chunk.
   }
 #pragma unroll 1
   for (int i = 0; i < plan.pending; ++i) {
@@ -183,7 +180,8 @@ class Corrector {
 };
 
 // Takes the state through the pipeline's current chunk, which has arrived. Returns the lane's fragment of the outputs.
-__device__ uint4 advance(State& state, Decays& decays, Pipeline& pipeline, bool is_last) {
+template <int kStages>
+__device__ uint4 advance(State& state, Decays& decays, Pipeline<kStages>& pipeline, bool is_last) {
   Stage& stage = pipeline.stage();
   float read[4][4] = {};
   pin(read);
@@ -224,7 +222,8 @@ __device__ uint4 advance(State& state, Decays& decays, Pipeline& pipeline, bool 
 }
 
 // By one thread.
-__device__ void stream_records(const Plan& plan, const RowPlan& row, Pipeline pipeline) {
+template <int kStages>
+__device__ void stream_records(const Plan& plan, const RowPlan& row, Pipeline<kStages> pipeline) {
   const ChunkRecord* record = &plan.record(row.first_chunk, own_head(plan));
   for (int left = row.chunks; left > 0; --left, record += plan.heads, pipeline.next()) {
     Stage& stage = pipeline.stage();
@@ -236,27 +235,30 @@ __device__ void stream_records(const Plan& plan, const RowPlan& row, Pipeline pi
 }
 
 // Through the pipeline's next chunks, of which the first has `record`.
-__device__ __forceinline__ void advance_over(State& state, Pipeline& pipeline, int chunks, ChunkRecord* record,
+template <int kStages>
+__device__ __forceinline__ void advance_over(State& state, Pipeline<kStages>& pipeline, int chunks, ChunkRecord* record,
                                              int heads) {
   uint4* outputs = &record->values[own_half()].fragments[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize];
   pipeline.stage().full.wait(pipeline.parity());
+  const unsigned stride = heads * unsigned{sizeof(ChunkRecord) / sizeof(uint4)};
   Decays decays;
   load_decays(pipeline.stage().transition, decays);
   warpgroup_wait();  // Nothing is in flight, but without this the compiler puts a wait before every use of the state.
-  for (int left = chunks; left > 0; --left, outputs += heads * sizeof(ChunkRecord) / sizeof(uint4)) {
+  for (int left = chunks; left > 0; --left, outputs += stride) {
     *outputs = advance(state, decays, pipeline, left == 1);
   }
 }
 
-__global__ void __launch_bounds__(kThreads, kShallowBlocksPerMultiprocessor)
-    recur(const __grid_constant__ Plan plan, const __grid_constant__ Pool pool, int stage_count) {
+template <int kStages>
+__global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallowBlocksPerMultiprocessor)
+    recur(const __grid_constant__ Plan plan, const __grid_constant__ Pool pool) {
   Stage* stages = &dynamic_shared<Stage>();
   let_next_kernel_start();
-  if (threadIdx.x < stage_count) {
+  if (threadIdx.x < kStages) {
     stages[threadIdx.x].full.initialize(1);
     stages[threadIdx.x].empty.initialize(kStateWarps);
   }
-  Pipeline pipeline(stages, stage_count);
+  Pipeline<kStages> pipeline(stages);
   __syncthreads();
   wait_for_earlier_kernels();
 
@@ -283,9 +285,11 @@ __global__ void __launch_bounds__(kThreads, kShallowBlocksPerMultiprocessor)
 
 void recur_over_chunks(const Plan& plan, const Pool& pool, cudaStream_t stream) {
   const int blocks = 2 * plan.heads * plan.row_count;
-  const int stages = blocks <= multiprocessor_count() ? kDeepStages : kShallowStages;
-  launch(recur, {.grid = dim3(blocks), .block = kThreads, .shared_bytes = stages * sizeof(Stage)}, stream, plan, pool,
-         stages);
+  const bool deep = blocks <= multiprocessor_count();
+  launch(
+      deep ? recur<kDeepStages> : recur<kShallowStages>,
+      {.grid = dim3(blocks), .block = kThreads, .shared_bytes = (deep ? kDeepStages : kShallowStages) * sizeof(Stage)},
+      stream, plan, pool);
 }
 
 }  // namespace headrace::cuda::delta_rule

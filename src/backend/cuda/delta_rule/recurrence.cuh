@@ -66,6 +66,7 @@ class StateTile {
   __device__ float step(const Token& token, TokenScalars scalars, Record* record) {
     const Keys factors = Keys::load(token.parts[kDecay]);
     const Keys key = Keys::load(token.parts[kKey]);
+    const Keys query = Keys::load(token.parts[kQuery]);
     decay(factors);
     const float error = __fmaf_rn(-scalars.key_scale, times(key), token.parts[kValue][own_value()]);
     const float correction = __fmul_rn(__fmul_rn(scalars.beta, scalars.key_scale), error);
@@ -73,12 +74,9 @@ class StateTile {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) corrections.of[i] = __shfl_sync(kAllLanes, correction, i * kCopies, kLanes);
     correct(key, corrections);
-    const float output = scalars.query_scale * times(Keys::load(token.parts[kQuery]));
-    if (record != nullptr) {
-      if (is_owner()) record->correction[own_value()] = correction;
-      if (first_ == 0) factors.store(record->decay), key.store(record->key);
-    }
-    return output;
+    if (record != nullptr && is_owner()) in_global(record)->correction[own_value()] = correction;
+    if (record != nullptr && first_ == 0) factors.store(in_global(record)->decay), key.store(in_global(record)->key);
+    return scalars.query_scale * times(query);
   }
 
  private:
@@ -189,7 +187,7 @@ struct HeadRow : Row {
   template <typename Tile>
   __device__ void write_checkpoint(Tile& state, StateLayout layout, int head, int at) const {
     state.store(layout.state(to, head), layout.type);
-    if (to.rings != nullptr && state.own_value() == 0) to.rings[head].position = at;
+    if (to.rings != nullptr && state.own_value() == 0) in_global(to.rings)[head].position = at;
   }
 };
 

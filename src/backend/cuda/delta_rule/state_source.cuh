@@ -18,7 +18,7 @@ class SingleRow {
   static constexpr int kStateThreads = kOwned / 2 * Tile::kLanes;  // Any further threads get no state.
 
   struct alignas(16) Shared {
-    Record records[kRingTokens];
+    Ring ring;
     Barrier arrived;
   };
 
@@ -32,12 +32,11 @@ class SingleRow {
       : shared_(shared), row_{row_at(blockIdx.y)} {
     if (threadIdx.x == 0 && row_.from.rings != nullptr) {
       shared.arrived.initialize(1);
-      shared.arrived.arrive_expecting(sizeof(shared.records));
-      bulk_copy(shared.records, row_.from.rings[head()].records, shared.arrived);
+      shared.arrived.arrive_expecting(sizeof(Ring));
+      bulk_copy(shared.ring, row_.from.rings[head()], shared.arrived);
     }
     state.clear();
     if (row_.from && threadIdx.x < kStateThreads) state.load(layout.state(row_.from, head()), layout.type);
-    row_.lag = row_.pending(head());
   }
 
   __device__ int count() const { return 1; }
@@ -47,11 +46,13 @@ class SingleRow {
   // Synchronises the block, and then the cluster, whose blocks have then all read the ring.
   __device__ void take(int /*i*/, Tile& state) {
     __syncthreads();
-    if (row_.from.rings != nullptr && threadIdx.x < kStateThreads) {
+    if (row_.from.rings != nullptr) {
       shared_.arrived.wait(0);
-      state.replay(shared_.records, row_.lag);
+      row_.lag = row_.pending_in(shared_.ring);
     }
-    sync_cluster();
+    cluster_arrive();
+    if (threadIdx.x < kStateThreads) state.replay(shared_.ring.records, row_.lag);
+    cluster_wait();
   }
 
  private:
