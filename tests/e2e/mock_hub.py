@@ -22,16 +22,21 @@ def is_large(name):
     return name.endswith(".safetensors")
 
 
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 64  # A parallel download that overflows the backlog waits a second to try again.
+
+
 class MockHub:
     def __init__(self, files):
         self.files = files
         self.commit = "c" * 40
+        self.revision = "main"  # The one branch or tag, which names that commit.
         self.token = None  # If set, the model is gated.
         self.is_down = False
         self.honours_ranges = True
         self.faults = {}  # By file name: what to send in place of its bytes, once.
         self.downloads = []
-        self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+        self.front, self.storage = (Listener(("127.0.0.1", 0), Handler) for _ in range(2))
         for server in (self.front, self.storage):
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
@@ -43,7 +48,8 @@ class MockHub:
             server.server_close()
 
     def hash(self, name):
-        return (hashlib.sha256 if is_large(name) else hashlib.sha1)(self.files[name]).hexdigest()
+        data = self.files[name]
+        return (hashlib.sha256(data) if is_large(name) else hashlib.sha1(b"blob %d\0" % len(data) + data)).hexdigest()
 
     def entry(self, name):
         size = len(self.files[name])
@@ -73,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.server is hub.storage:
             self.send_file(path[1:])
         elif path.startswith(f"/api/models/{MODEL}/revision/"):
-            self.send_commit(path.rpartition("/")[2])
+            self.send_commit(unquote(url.path.rpartition("/")[2]))
         elif path == f"/api/models/{MODEL}/tree/{hub.commit}":
             self.send_page(int(parse_qs(url.query).get("cursor", [0])[0]))
         elif path.startswith(f"/{MODEL}/resolve/"):
@@ -85,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def send_commit(self, revision):
-        if revision in ("main", self.server.hub.commit):
+        if revision in (self.server.hub.revision, self.server.hub.commit):
             self.answer(200, json.dumps({"id": MODEL, "sha": self.server.hub.commit}).encode())
         else:
             self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})

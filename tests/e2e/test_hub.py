@@ -48,9 +48,9 @@ def serve(hub, home):
     return serve
 
 
-def cached(cache, name):
+def cached(cache, name, revision=None):
     """The bytes of a file, as huggingface_hub finds it."""
-    with open(huggingface_hub.try_to_load_from_cache(MODEL, name, cache), "rb") as file:
+    with open(huggingface_hub.try_to_load_from_cache(MODEL, name, cache, revision), "rb") as file:
         return file.read()
 
 
@@ -83,6 +83,20 @@ def test_a_new_commit_downloads_only_what_changed(serve, hub, home):
     serve()
     assert names(hub) == ["config.json"]
     assert cached(home / "hub", "config.json") == hub.files["config.json"]
+
+
+def test_each_revision_keeps_its_own_files(serve, hub, home, files):
+    def says_float32(*flags, **env):
+        return " in float32" in serve(*flags, **env)
+
+    assert not says_float32()
+    hub.revision, hub.commit = "refs/pr/1", "d" * 40
+    hub.files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"dtype": "float32"}).encode()
+    for offline in "01":
+        assert says_float32("--revision", hub.revision, HF_HUB_OFFLINE=offline)
+        assert says_float32("--revision", hub.commit, HF_HUB_OFFLINE=offline)
+    assert not says_float32(HF_HUB_OFFLINE="1")
+    assert cached(home / "hub", "config.json", hub.revision) == hub.files["config.json"]
 
 
 def test_dummy_weights_are_not_downloaded(serve, hub):
@@ -126,6 +140,15 @@ def test_a_file_of_the_wrong_size_is_not_kept(serve, hub, home, files, shard):
         serve()
     serve()
     assert cached(home / "hub", shard) == files[shard]
+
+
+def test_a_file_of_the_wrong_hash_is_not_kept(serve, hub, home, files, shard):
+    for name in ("config.json", shard):
+        hub.faults[name] = files[name][:-1] + bytes([files[name][-1] ^ 1])
+        with pytest.raises(StartError, match=f"{name} .* without the hash"):
+            serve()
+    serve()
+    assert {name: cached(home / "hub", name) for name in files} == files
 
 
 def test_a_gated_model_needs_a_token_which_only_the_hub_gets(serve, hub, home):

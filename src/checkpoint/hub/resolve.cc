@@ -12,6 +12,7 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/client.h"
+#include "checkpoint/hub/digest.h"
 #include "core/error.h"
 #include "core/json.h"
 
@@ -102,8 +103,14 @@ struct Download {
   void fetch_one(const RemoteFile& file, ProgressBar& progress, const std::stop_token& stop) const {
     const File lock = cache.lock(file.hash);
     if (!has_size(cache.blob(file.hash), file.size)) {
-      if (!client.download(listing.commit, file, cache.partial_blob(file.hash), progress, stop)) return;
-      fs::rename(cache.partial_blob(file.hash), cache.blob(file.hash));
+      const fs::path partial = cache.partial_blob(file.hash);
+      if (!client.download(listing.commit, file, partial, progress, stop)) return;
+      if (!has_hash(partial, file.hash)) {
+        fs::remove(partial);
+        throw SetupError(fmt::format(
+            "{} of {} arrived without the hash that the hub lists; run again to download it anew", file.name, model));
+      }
+      fs::rename(partial, cache.blob(file.hash));
     }
     cache.link(listing.commit, file.name, file.hash);
   }
@@ -187,7 +194,10 @@ fs::path resolve_id(const std::string& model, const ResolveOptions& options) {
 }  // namespace hub
 
 std::filesystem::path resolve_model(const std::string& model, const ResolveOptions& options) try {
-  if (std::filesystem::is_directory(model)) return model;
+  if (std::filesystem::is_directory(model)) {
+    if (options.revision == ResolveOptions().revision) return model;
+    throw SetupError(fmt::format("{} is a folder, which has no revisions; leave --revision out", model));
+  }
   if (std::filesystem::exists(model)) throw SetupError(fmt::format("{} is a file; pass the model's folder", model));
   if (!hub::is_model_id(model)) {
     throw SetupError(fmt::format("{} is neither a folder nor a Hugging Face id such as Qwen/Qwen3-0.6B", model));
