@@ -17,7 +17,7 @@ class ChatWriter final : public OpenAiWriter {
   // The role goes out with the first token: load generators take the first chunk as the time of that token.
   void write_choice_members(JsonWriter& json, const ChoiceOutput& output) override {
     json.key(request().stream ? "delta" : "message").begin_object();
-    if (output.first) json.member("role", "assistant");
+    if (output.first) json.member("role", "assistant").member("refusal", nullptr);
     json.member("content", output.text).end_object().key("logprobs");
     if (request().logprobs) {
       logprobs().write_content(json, output.scores);
@@ -33,6 +33,7 @@ class ChatWriter final : public OpenAiWriter {
 
 // The model may see tools, but nothing parses its calls.
 void refuse_tool_calls(const Field& body) {
+  body["parallel_tool_calls"].flag(true);  // Either value holds for a reply that makes no call.
   const Field choice = body["tool_choice"];
   const bool has_tools = static_cast<bool>(body["tools"].front());
   if (choice.equals(R"("none")")) return;
@@ -58,7 +59,7 @@ Job read_chat_completion(const Field& body, std::string_view request_id_header, 
   ValidRequest valid =
       validate_request(body,
                        {.prompt = body["messages"],
-                        .prompts = {{.tokens = encode_conversation(body, model)}},
+                        .prompts = {{.tokens = encode_conversation(body, model, prompt_length(body))}},
                         .max_tokens = body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"],
                         .default_max_tokens = model.defaults.max_new_tokens,
                         .logprobs = body["logprobs"],

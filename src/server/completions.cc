@@ -48,11 +48,12 @@ std::vector<Prompt> read_prompts(const Field& body, const ServedModel& model) {
   const bool add_special_tokens = body["add_special_tokens"].flag(true);
   if (!field.is_text() && !field.front()) field.refuse("must be a string, a list of token ids, or a list of either");
   const bool is_single = field.is_text() || field.front().is_number();
+  const TextLength length = prompt_length(body);
 
   std::vector<Prompt> prompts;
   for (const Field& item : is_single ? std::vector{field} : field.items(kMaxChoices)) {
     if (item.is_text()) {
-      prompts.push_back({.tokens = model.encode(item, add_special_tokens), .text = std::string(*item.text())});
+      prompts.push_back({.tokens = model.encode(item, add_special_tokens, length), .text = std::string(*item.text())});
     } else {
       prompts.push_back({.tokens = item.tokens(model.vocabulary_size)});
     }

@@ -91,22 +91,25 @@ Json read_template_variables(const Field& body) {
   return variables;
 }
 
-}  // namespace
-
-std::vector<Token> encode_conversation(const Field& body, const ServedModel& model) {
-  model.tokenizer_for(body["messages"]);
+ChatPrompt render(const Field& body, const ChatTemplate& chat_template, size_t most_tokens) {
   if (const Field own = body["chat_template"]) own.refuse("cannot be set by a request; serve with --chat-template");
   const Json messages = read_messages(body["messages"]);
   const Json variables = read_template_variables(body);
   const bool continues = body["continue_final_message"].flag(false);
-  return model.chat_template
-      ->render({.messages = messages,
-                .tools = read_tools(body["tools"]),
-                .kwargs = &variables,
-                .add_generation_prompt = body["add_generation_prompt"].flag(!continues),
-                .continue_final_message = continues,
-                .add_special_tokens = AddSpecialTokens{body["add_special_tokens"].flag(false)}})
-      .tokens;
+  return chat_template.render({.messages = messages,
+                               .tools = read_tools(body["tools"]),
+                               .kwargs = &variables,
+                               .add_generation_prompt = body["add_generation_prompt"].flag(!continues),
+                               .continue_final_message = continues,
+                               .add_special_tokens = AddSpecialTokens{body["add_special_tokens"].flag(false)},
+                               .most_tokens = most_tokens});
+}
+
+}  // namespace
+
+std::vector<Token> encode_conversation(const Field& body, const ServedModel& model, TextLength length) {
+  return model.encode_with(body["messages"], length,
+                           [&](size_t most_tokens) { return render(body, *model.chat_template, most_tokens).tokens; });
 }
 
 }  // namespace headrace

@@ -12,6 +12,6 @@ namespace headrace {
 //
 // The template sees each message as it was sent, except that null members are left out, `content` is always a string
 // (text parts are joined by newlines), and the `arguments` of an earlier tool call are an object.
-std::vector<Token> encode_conversation(const Field& body, const ServedModel& model);
+std::vector<Token> encode_conversation(const Field& body, const ServedModel& model, TextLength length);
 
 }  // namespace headrace

@@ -74,7 +74,7 @@ void LogprobWriter::write_content(JsonWriter& json, std::span<const ScoredToken>
     }
     json.end_array().end_object();
   }
-  json.end_array().end_object();
+  json.end_array().member("refusal", nullptr).end_object();
 }
 
 void LogprobWriter::write_prompt(JsonWriter& json, std::span<const ScoredToken> prompt) const {

@@ -12,9 +12,9 @@ namespace headrace {
 std::string answer_tokenize(const Field& body, const ServedModel& model) {
   if (body["messages"] && body["prompt"]) body["prompt"].refuse("cannot be given together with messages");
   const bool spelled = body["return_token_strs"].flag(false);
-  const std::vector<Token> tokens = body["messages"]
-                                        ? encode_conversation(body, model)
-                                        : model.encode(body["prompt"], body["add_special_tokens"].flag(true));
+  const std::vector<Token> tokens =
+      body["messages"] ? encode_conversation(body, model, TextLength::kAny)
+                       : model.encode(body["prompt"], body["add_special_tokens"].flag(true), TextLength::kAny);
   std::string out;
   JsonWriter json(out);
   json.begin_object().member("count", tokens.size()).member("max_model_len", model.max_model_len);

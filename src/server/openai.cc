@@ -42,15 +42,25 @@ constexpr Unsupported kUnsupported[] = {
     {"repetition_detection"},
     {"response_format", R"({"type": "text"})"},
     {"return_prompt_text", "false"},
+    {"store", "false"},
     {"stream_interval", "1"},
     {"structural_tag"},
     {"structured_outputs", "{}"},
     {"suffix", R"("")"},
     {"thinking_token_budget"},
     {"use_beam_search", "false"},
+    {"verbosity", R"("medium")"},
     {"vllm_xargs", "{}"},
     {"web_search_options"},
 };
+
+void write_ids(JsonWriter& json, bool shown, std::span<const Token> tokens) {
+  if (shown) {
+    json.array(tokens);
+  } else {
+    json.value(nullptr);
+  }
+}
 
 }  // namespace
 
@@ -94,9 +104,14 @@ void OpenAiWriter::write_failure(const ApiError& error, std::string& out) const 
 }
 
 void OpenAiWriter::write_prompt_members(JsonWriter& json, const ChoiceOutput& output) const {
-  if (!output.first) return;
-  if (request_->prompt_logprobs) logprobs().write_prompt(json.key("prompt_logprobs"), output.prompt_scores);
-  if (request_->return_token_ids) json.key("prompt_token_ids").array(request_->prompt_of(output.index).tokens);
+  json.key("prompt_logprobs");
+  if (output.first && request_->prompt_logprobs) {
+    logprobs().write_prompt(json, output.prompt_scores);
+  } else {
+    json.value(nullptr);
+  }
+  write_ids(json.key("prompt_token_ids"), output.first && request_->return_token_ids,
+            request_->prompt_of(output.index).tokens);
 }
 
 void OpenAiWriter::write_event(std::span<const ChoiceOutput> choices, const Usage* usage, std::string& out) {
@@ -108,7 +123,7 @@ void OpenAiWriter::write_event(std::span<const ChoiceOutput> choices, const Usag
 void OpenAiWriter::write_object(std::span<const ChoiceOutput> choices, const Usage* usage, std::string& out) {
   JsonWriter json(out);
   json.begin_object().member("id", id_).member("object", object_).member("created", created_);
-  json.member("model", model_.names.front()).key("choices").begin_array();
+  json.member("model", model_.names.front()).member("system_fingerprint", nullptr).key("choices").begin_array();
   for (const ChoiceOutput& output : choices) write_choice(json, output);
   json.end_array();
   if (!choices.empty()) write_reply_members(json, choices.front());
@@ -132,7 +147,7 @@ void OpenAiWriter::write_choice(JsonWriter& json, const ChoiceOutput& output) {
   } else {
     json.member("finish_reason", nullptr).member("stop_reason", nullptr);
   }
-  if (request_->return_token_ids) json.key("token_ids").array(output.tokens);
+  write_ids(json.key("token_ids"), request_->return_token_ids, output.tokens);
   json.end_object();
 }
 

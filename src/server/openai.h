@@ -38,7 +38,7 @@ class OpenAiWriter : public ReplyWriter {
   const ServedModel& model() const { return model_; }
   LogprobWriter logprobs() const { return {*request_, model_.tokenizer}; }
 
-  // `prompt_logprobs` and `prompt_token_ids`, if they were asked for and this is the start of the choice.
+  // `prompt_logprobs` and `prompt_token_ids`: null unless they were asked for and this is the start of the choice.
   void write_prompt_members(JsonWriter& json, const ChoiceOutput& output) const;
 
  private:

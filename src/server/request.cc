@@ -91,6 +91,10 @@ void read_stops(const Field& body, const ServedModel& model, Request& request) {
 
 void read_reply_form(const Field& body, Request& request) {
   request.text.skip_special_tokens = body["skip_special_tokens"].flag(true);
+  if (const Field spaces = body["spaces_between_special_tokens"];
+      spaces.flag(false) && !request.text.skip_special_tokens) {
+    spaces.refuse("must be false when special tokens are shown, because no spaces are put between them");
+  }
   request.prompt_logprobs = body["prompt_logprobs"].integer(0, kMaxTopLogprobs);
   request.return_token_ids = body["return_token_ids"].flag(false);
   request.return_tokens_as_token_ids = body["return_tokens_as_token_ids"].flag(false);
@@ -138,8 +142,7 @@ void check_prompt(const Prompt& prompt, const DialectSettings& settings, std::op
     settings.prompt.refuse(fmt::format("holds token {}, which the tokenizer has and the model lacks", largest));
   }
   if (length + max_tokens.value_or(1) <= model.max_model_len) return;
-  // Agents and gateways know an overflow by the first words of this sentence.
-  const std::string limit = fmt::format("This model's maximum context length is {} tokens", model.max_model_len);
+  const std::string limit = model.context_limit();
   if (length >= model.max_model_len + (max_tokens == 0 ? 1 : 0)) {
     settings.prompt.refuse(fmt::format("is too long, at {} tokens. {}, with the reply.", length, limit));
   }
@@ -205,6 +208,10 @@ void seed_choices(const Field& field, const ServedModel& model, ValidRequest& va
 
 }  // namespace
 
+TextLength prompt_length(const Field& body) {
+  return body["truncate_prompt_tokens"] ? TextLength::kAny : TextLength::kMustFitContext;
+}
+
 ValidRequest validate_request(const Field& body, DialectSettings settings, const ServedModel& model) {
   ValidRequest valid{.request = {.prompts = std::move(settings.prompts),
                                  .text = {.starts_text = settings.starts_text},
@@ -212,6 +219,7 @@ ValidRequest validate_request(const Field& body, DialectSettings settings, const
                                  .logprobs = settings.top_logprobs}};
   Request& request = valid.request;
   request.choices_per_prompt = read_choices_per_prompt(body["n"], request.prompts.size());
+  body["cache_salt"].text();  // Any salt is honoured, since no request uses another's cache.
   read_stops(body, model, request);
   read_reply_form(body, request);
   const Generation pattern = read_pattern(body, request, model);

@@ -59,6 +59,9 @@ struct ValidRequest {
   std::vector<Generation> generations;  // One for each choice.
 };
 
+// How long the text of a body's prompt may be.
+TextLength prompt_length(const Field& body);
+
 // Throws a RequestError, or returns generations that are safe to run.
 ValidRequest validate_request(const Field& body, DialectSettings settings, const ServedModel& model);
 

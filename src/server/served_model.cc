@@ -23,8 +23,28 @@ const Tokenizer& ServedModel::tokenizer_for(const Field& user) const {
   return *tokenizer;
 }
 
-std::vector<Token> ServedModel::encode(const Field& text, bool add_special_tokens) const {
-  return tokenizer_for(text).encode(*text.required().text(), AddSpecialTokens{add_special_tokens});
+std::vector<Token> ServedModel::encode_with(const Field& source, TextLength length,
+                                            const std::function<std::vector<Token>(size_t)>& encoder) const {
+  // A prompt that is only somewhat too long is counted to its end, so that its client learns how much to cut.
+  const size_t most_tokens = length == TextLength::kAny ? kAnyTokenCount : size_t{2} * max_model_len;
+  tokenizer_for(source);
+  try {
+    return encoder(most_tokens);
+  } catch (const TooManyTokens&) {
+    source.refuse(fmt::format("is too long, at over {} tokens. {}, with the reply.", most_tokens, context_limit()));
+  } catch (const UnencodableText& error) {
+    source.refuse(error.what());
+  }
+}
+
+std::vector<Token> ServedModel::encode(const Field& text, bool add_special_tokens, TextLength length) const {
+  return encode_with(text, length, [&](size_t most_tokens) {
+    return tokenizer->encode(*text.required().text(), AddSpecialTokens{add_special_tokens}, most_tokens);
+  });
+}
+
+std::string ServedModel::context_limit() const {
+  return fmt::format("This model's maximum context length is {} tokens", max_model_len);
 }
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,8 @@
 #include "text/tokenizer.h"
 
 namespace headrace {
+
+enum class TextLength : uint8_t { kAny, kMustFitContext };
 
 // What the API knows of the model. Any thread may use it.
 struct ServedModel {
@@ -36,7 +39,15 @@ struct ServedModel {
   // Refuses `user` if there is no tokenizer.
   const Tokenizer& tokenizer_for(const Field& user) const;
 
-  std::vector<Token> encode(const Field& text, bool add_special_tokens) const;
+  // Returns the tokens that `encoder` makes of `source`, and refuses `source` if it cannot. The encoder is told how
+  // many tokens are worth counting.
+  std::vector<Token> encode_with(const Field& source, TextLength length,
+                                 const std::function<std::vector<Token>(size_t most_tokens)>& encoder) const;
+
+  std::vector<Token> encode(const Field& text, bool add_special_tokens, TextLength length) const;
+
+  // Agents and gateways know an overflow by these words.
+  std::string context_limit() const;
 };
 
 }  // namespace headrace

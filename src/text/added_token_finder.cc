@@ -28,8 +28,7 @@ AddedTokenFinder::Match AddedTokenFinder::longest_at(std::string_view text, size
   return longest;
 }
 
-std::vector<AddedTokenFinder::Segment> AddedTokenFinder::split(std::string_view text, const Filter& accept) const {
-  std::vector<Segment> segments;
+void AddedTokenFinder::split(std::string_view text, const Filter& accept, const Visitor& visit) const {
   size_t done = 0;
   for (size_t at = 0; at < text.size();) {
     const auto [token, end] = longest_at(text, at, accept);
@@ -38,11 +37,10 @@ std::vector<AddedTokenFinder::Segment> AddedTokenFinder::split(std::string_view 
       continue;
     }
     const std::string_view before = text.substr(done, at - done);
-    segments.push_back({token->strip_left ? trim_right(before) : before, token->id});
+    visit(token->strip_left ? trim_right(before) : before, token->id);
     at = done = token->strip_right ? text.size() - trim_left(text.substr(end)).size() : end;
   }
-  segments.push_back({text.substr(done), std::nullopt});
-  return segments;
+  visit(text.substr(done), std::nullopt);
 }
 
 }  // namespace headrace

@@ -16,18 +16,15 @@ namespace headrace {
 // Finds added tokens in a text: the leftmost first, and of those the longest.
 class AddedTokenFinder {
  public:
-  // A stretch of ordinary text, which may be empty, and the added token after it. The last stretch has none.
-  struct Segment {
-    std::string_view text;
-    std::optional<Token> token;
-  };
+  // Gets a stretch of ordinary text, which may be empty, and the added token after it. The last stretch has none.
+  using Visitor = std::function<void(std::string_view plain, std::optional<Token> token)>;
   using Filter = std::function<bool(const AddedToken& token, size_t offset)>;
 
   // The token must outlive the finder.
   void add(std::string_view spelling, const AddedToken& token);
 
   // A spelling that `accept` turns down stays in the ordinary text.
-  std::vector<Segment> split(std::string_view text, const Filter& accept) const;
+  void split(std::string_view text, const Filter& accept, const Visitor& visit) const;
 
  private:
   struct Node {

@@ -6,14 +6,13 @@
 #include "text/unicode.h"
 
 namespace headrace {
-namespace {
 
-// Merges one piece after another, in the same buffers.
-class Merger {
+class PieceEncoder::Merger {
  public:
   explicit Merger(const Bpe& bpe) : bpe_(bpe) {}
 
   void encode(std::string_view piece, std::vector<Token>& tokens) {
+    if (const auto whole = bpe_.takes_whole_pieces ? bpe_.find(piece) : std::nullopt) return tokens.push_back(*whole);
     piece_ = piece;
     split_into_units();
     for (int32_t left = 0; left < count(); ++left) propose(left);
@@ -106,22 +105,15 @@ class Merger {
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates_;
 };
 
-}  // namespace
-
 std::optional<Token> Bpe::find(std::string_view spelling) const {
   const auto found = vocabulary.find(spelling);
   return found == vocabulary.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Bpe::encode(std::span<const std::string_view> pieces, std::vector<Token>& tokens) const {
-  Merger merger(*this);
-  for (const std::string_view piece : pieces) {
-    if (const auto whole = takes_whole_pieces ? find(piece) : std::nullopt) {
-      tokens.push_back(*whole);
-    } else {
-      merger.encode(piece, tokens);
-    }
-  }
-}
+PieceEncoder::PieceEncoder(const Bpe& bpe) : merger_(std::make_unique<Merger>(bpe)) {}
+
+PieceEncoder::~PieceEncoder() = default;
+
+void PieceEncoder::encode(std::string_view piece, std::vector<Token>& tokens) { merger_->encode(piece, tokens); }
 
 }  // namespace headrace

@@ -5,8 +5,8 @@
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -34,9 +34,20 @@ struct Bpe {
   bool takes_whole_pieces = false;      // A piece that is a token is used without merging.
 
   std::optional<Token> find(std::string_view spelling) const;
+};
 
-  // Appends the tokens of each piece. A piece of n bytes costs O(n log n).
-  void encode(std::span<const std::string_view> pieces, std::vector<Token>& tokens) const;
+// Encodes one piece after another, in the same buffers. The vocabulary must outlive it.
+class PieceEncoder {
+ public:
+  explicit PieceEncoder(const Bpe& bpe);
+  ~PieceEncoder();
+
+  // Appends the piece's tokens. A piece of n bytes costs O(n log n) time, and some 40 n bytes of memory.
+  void encode(std::string_view piece, std::vector<Token>& tokens);
+
+ private:
+  class Merger;
+  std::unique_ptr<Merger> merger_;
 };
 
 }  // namespace headrace

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <condition_variable>
 #include <cstdlib>
-#include <future>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <system_error>
@@ -20,6 +20,7 @@ namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kStartLimit{60};
+constexpr std::chrono::milliseconds kPatience{100};  // About as long as a worker takes to start.
 
 struct Sources {
   std::optional<std::string> standard;
@@ -31,6 +32,8 @@ std::string read_template_file(const fs::path& path) {
   std::string_view text = file.text();
   if (!is_utf8(text)) throw SetupError(fmt::format("{} is not UTF-8 text", path.string()));
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  if (trim_left(text).empty())
+    throw SetupError(fmt::format("{} is empty, and should hold a chat template", path.string()));
   return std::string(text);
 }
 
@@ -108,32 +111,67 @@ std::unique_ptr<WorkerProcess> start_worker(const std::string& setup) {
   return worker;
 }
 
+// A worker renders one conversation at a time. A caller that finds them all busy for a while starts another, so there
+// are never more workers than calling threads.
+class Workers {
+ public:
+  // One worker, which goes back when the lease ends unless it was reset.
+  class Lease {
+   public:
+    explicit Lease(Workers& owner) : worker(owner.take()), owner_(owner) {}
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() { owner_.give_back(std::move(worker)); }
+
+    std::unique_ptr<WorkerProcess> worker;  // Null if the caller has to start it.
+
+   private:
+    Workers& owner_;
+  };
+
+ private:
+  std::unique_ptr<WorkerProcess> take() {
+    std::unique_lock lock(mutex_);
+    returned_.wait_for(lock, kPatience, [this] { return !idle_.empty() || leases_ == 0; });
+    ++leases_;
+    if (idle_.empty()) return nullptr;
+    std::unique_ptr<WorkerProcess> worker = std::move(idle_.back());
+    idle_.pop_back();
+    return worker;
+  }
+
+  void give_back(std::unique_ptr<WorkerProcess> worker) {
+    const std::scoped_lock lock(mutex_);
+    --leases_;
+    if (worker) idle_.push_back(std::move(worker));
+    returned_.notify_one();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<WorkerProcess>> idle_;
+  int leases_ = 0;
+};
+
 }  // namespace
 
 struct ChatTemplate::Impl {
   Json ask(std::string request) {
-    const std::scoped_lock lock(mutex);
-    if (starting.valid()) worker = starting.get();
-    if (!worker || worker->has_exited()) worker = start_worker(setup);
+    Workers::Lease lease(workers);
+    if (!lease.worker || lease.worker->has_exited()) lease.worker = start_worker(setup);
 
     const Clock::time_point deadline = Clock::now() + time_limit;
-    if (const auto answer = worker->ask(std::move(request), deadline)) return Json::parse(*answer);
-    worker.reset();
-    start_in_background();
+    if (const auto answer = lease.worker->ask(std::move(request), deadline)) return Json::parse(*answer);
+    lease.worker.reset();
     if (Clock::now() < deadline) throw RequestError("messages", "the chat template crashed on this conversation");
     throw RequestError("messages", fmt::format("the chat template took longer than {} ms", time_limit.count()));
   }
-
-  void start_in_background() { starting = std::async(std::launch::async, start_worker, setup); }
 
   const Tokenizer* tokenizer = nullptr;
   std::chrono::milliseconds time_limit{};
   std::optional<std::string> source;
   std::string setup;
-
-  std::mutex mutex;  // Guards the two below: the worker renders one conversation at a time.
-  std::future<std::unique_ptr<WorkerProcess>> starting;
-  std::unique_ptr<WorkerProcess> worker;
+  Workers workers;
 };
 
 ChatTemplate::ChatTemplate(const fs::path& folder, const Tokenizer& tokenizer, const std::optional<fs::path>& file,
@@ -143,9 +181,7 @@ ChatTemplate::ChatTemplate(const fs::path& folder, const Tokenizer& tokenizer, c
   impl_->tokenizer = &tokenizer;
   impl_->time_limit = time_limit;
   impl_->source = sources.standard;
-  if (!sources.standard) return;
-  impl_->setup = setup_line(sources, tokenizer, time_limit);
-  impl_->start_in_background();
+  if (sources.standard) impl_->setup = setup_line(sources, tokenizer, time_limit);
 }
 
 ChatTemplate::~ChatTemplate() = default;
@@ -168,7 +204,7 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
     prompt.text += part.get_ref<const std::string&>();
     trusted.push_back(prompt.text.size());
   }
-  prompt.tokens = impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens);
+  prompt.tokens = impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens, input.most_tokens);
   return prompt;
 }
 

@@ -22,6 +22,7 @@ struct ChatInput {
   bool add_generation_prompt = true;
   bool continue_final_message = false;
   AddSpecialTokens add_special_tokens = AddSpecialTokens::kNo;
+  size_t most_tokens = kAnyTokenCount;
 };
 
 struct ChatPrompt {
@@ -33,7 +34,7 @@ struct ChatPrompt {
 class ChatTemplate {
  public:
   // Takes the template from `file` (--chat-template), else from the checkpoint's folder, which need not have one.
-  // Returns at once, while the worker process starts. The tokenizer must outlive it.
+  // The first render starts a worker process. The tokenizer must outlive it.
   ChatTemplate(const std::filesystem::path& folder, const Tokenizer& tokenizer,
                const std::optional<std::filesystem::path>& file = std::nullopt,
                std::chrono::milliseconds time_limit = std::chrono::seconds(10));
@@ -45,7 +46,8 @@ class ChatTemplate {
   const std::optional<std::string>& source() const;
 
   // Thread-safe and blocking, so keep it off the network thread. Throws a RequestError if there is no template, or it
-  // refuses the conversation or passes a limit; a SetupError if the worker cannot run or the template is not Jinja.
+  // refuses the conversation or passes a limit; a SetupError if the worker cannot run or the template is not Jinja;
+  // and what Tokenizer::encode throws.
   ChatPrompt render(const ChatInput& input) const;
 
  private:

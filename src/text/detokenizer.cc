@@ -18,6 +18,12 @@ StopStrings::StopStrings(std::vector<std::string> strings) : strings_(std::move(
   }
 }
 
+size_t StopStrings::bytes() const {
+  size_t bytes = 0;
+  for (const std::string& string : strings_) bytes += string.size() * (1 + sizeof(uint32_t));
+  return bytes;
+}
+
 size_t StopStrings::advance(size_t index, size_t matched, char next) const {
   const std::string& string = strings_[index];
   while (matched == string.size() || (matched > 0 && string[matched] != next)) matched = borders_[index][matched];

@@ -23,6 +23,9 @@ class StopStrings {
   size_t size() const { return strings_.size(); }
   const std::string& operator[](size_t index) const { return strings_[index]; }
 
+  // The memory that they take.
+  size_t bytes() const;
+
   // Given that the text ended with `matched` bytes of string `index`, how many it ends with after `next`.
   size_t advance(size_t index, size_t matched, char next) const;
 

@@ -7,9 +7,12 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "core/error.h"
+#include "text/tokenizer.h"
 
 namespace headrace {
 namespace {
@@ -41,6 +44,30 @@ std::string to_pcre2(std::string_view pattern) {
   return result;
 }
 
+// One thread's working memory for PCRE2.
+class Matcher {
+ public:
+  // The default limit counts steps, and one long run of spaces would reach it.
+  Matcher() { pcre2_set_match_limit(context_.get(), std::numeric_limits<uint32_t>::max()); }
+
+  // The bounds of the first match at or after `from` that is not empty.
+  std::optional<std::pair<size_t, size_t>> find(const pcre2_code* code, std::string_view text, size_t from) const {
+    if (from == text.size()) return std::nullopt;
+    const int result = pcre2_match(code, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
+                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match_.get(), context_.get());
+    if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
+    if (result < 0) throw UnencodableText("cannot be split by the tokenizer: " + describe(result));
+    const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match_.get());
+    return std::pair(bounds[0], bounds[1]);
+  }
+
+ private:
+  std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match_{pcre2_match_data_create(1, nullptr),
+                                                                             pcre2_match_data_free};
+  std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context_{
+      pcre2_match_context_create(nullptr), pcre2_match_context_free};
+};
+
 }  // namespace
 
 Splitter::Splitter(std::string_view pattern) {
@@ -58,30 +85,16 @@ Splitter::Splitter(std::string_view pattern) {
   code_.reset(code, pcre2_code_free);
 }
 
-std::vector<std::string_view> Splitter::split(const std::vector<std::string_view>& texts) const {
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
-                                                                                  pcre2_match_data_free);
-  const std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context(
-      pcre2_match_context_create(nullptr), pcre2_match_context_free);
-  // The default limit counts steps, and one long run of spaces would reach it.
-  pcre2_set_match_limit(context.get(), std::numeric_limits<uint32_t>::max());
-  const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
-
-  std::vector<std::string_view> pieces;
-  for (const std::string_view text : texts) {
-    size_t done = 0;
-    while (done < text.size()) {
-      const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), done,
-                                     PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), context.get());
-      if (result == PCRE2_ERROR_NOMATCH) break;
-      if (result < 0) throw RequestError("prompt", "the tokenizer cannot split this text: " + describe(result));
-      if (bounds[0] > done) pieces.push_back(text.substr(done, bounds[0] - done));
-      pieces.push_back(text.substr(bounds[0], bounds[1] - bounds[0]));
-      done = bounds[1];
-    }
-    if (done < text.size()) pieces.push_back(text.substr(done));
+void Splitter::split(std::string_view text, const std::function<void(std::string_view)>& visit) const {
+  thread_local const Matcher matcher;
+  size_t done = 0;
+  while (const auto match = matcher.find(code_.get(), text, done)) {
+    const auto [start, end] = *match;
+    if (start > done) visit(text.substr(done, start - done));
+    visit(text.substr(start, end - start));
+    done = end;
   }
-  return pieces;
+  if (done < text.size()) visit(text.substr(done));
 }
 
 }  // namespace headrace

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string_view>
-#include <vector>
 
 struct pcre2_real_code_8;
 
@@ -14,8 +14,8 @@ class Splitter {
   // Takes the dialect in which tokenizers write their patterns. Throws a SetupError if it cannot follow this one.
   explicit Splitter(std::string_view pattern);
 
-  // Returns the pieces of all `texts`, which are valid UTF-8, in order. None is empty.
-  std::vector<std::string_view> split(const std::vector<std::string_view>& texts) const;
+  // Visits the pieces of `text`, which is valid UTF-8, in order. None is empty.
+  void split(std::string_view text, const std::function<void(std::string_view piece)>& visit) const;
 
  private:
   std::shared_ptr<const pcre2_real_code_8> code_;

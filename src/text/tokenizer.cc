@@ -1,20 +1,24 @@
 #include "text/tokenizer.h"
 
-#include <algorithm>
+#include <fmt/format.h>
 
-#include "core/error.h"
+#include <algorithm>
+#include <utility>
+
 #include "text/added_token_finder.h"
 #include "text/tokenizer_spec.h"
 #include "text/unicode.h"
 
 namespace headrace {
 
+// A piece is merged whole, so this bounds the memory that encoding takes.
+constexpr size_t kMaxPieceBytes = size_t{4} << 20;
+
 // Some checkpoints leave their turn and tool markers out of the special tokens, so the spelling counts too.
 bool AddedToken::is_control() const { return special || text.starts_with("<|") || text.starts_with("<｜"); }
 
 struct Tokenizer::Impl {
-  // Where control tokens may start. Without a list, anywhere.
-  using Trusted = std::optional<std::span<const size_t>>;
+  class Encoding;
 
   explicit Impl(const std::filesystem::path& folder) : spec(load_tokenizer_spec(folder)) {
     special.resize(spec.token_bytes.size());
@@ -23,6 +27,8 @@ struct Tokenizer::Impl {
       as_written.add(token.text, token);
       if (token.normalized) as_normalized.add(normalize(token.text), token);
     }
+    for (const auto& [spelling, token] : spec.bpe.vocabulary)
+      longest_spelling = std::max(longest_spelling, spelling.size());
   }
 
   std::string normalize(std::string_view text) const {
@@ -31,44 +37,91 @@ struct Tokenizer::Impl {
     return result;
   }
 
-  std::vector<Token> encode(std::string_view text, Trusted trusted, AddSpecialTokens add) const {
-    if (!is_utf8(text)) throw RequestError("prompt", "the text is not valid UTF-8");
-    std::vector<Token> tokens;
-    if (add == AddSpecialTokens::kYes) tokens = spec.tokens_before;
-    for (const std::string_view part : spec.cut != nullptr ? spec.cut(text) : std::vector{text}) {
-      const auto base = static_cast<size_t>(part.data() - text.data());
-      const auto accept = [&](const AddedToken& token, size_t offset) {
-        return trusted && token.is_control() ? std::ranges::binary_search(*trusted, base + offset) : !token.normalized;
-      };
-      for (const auto& [plain, token] : as_written.split(part, accept)) {
-        if (!plain.empty()) encode_normalized(normalize(plain), plain.data() == text.data(), !trusted, tokens);
-        if (token) tokens.push_back(*token);
-      }
-    }
-    if (add == AddSpecialTokens::kYes) tokens.insert(tokens.end(), spec.tokens_after.begin(), spec.tokens_after.end());
-    return tokens;
-  }
-
-  void encode_normalized(std::string_view text, bool starts_text, bool with_controls,
-                         std::vector<Token>& tokens) const {
-    const auto accept = [&](const AddedToken& token, size_t) { return with_controls || !token.is_control(); };
-    for (const auto& [plain, token] : as_normalized.split(text, accept)) {
-      if (!plain.empty()) encode_ordinary(plain, starts_text && plain.data() == text.data(), tokens);
-      if (token) tokens.push_back(*token);
-    }
-  }
-
-  void encode_ordinary(std::string_view text, bool starts_text, std::vector<Token>& tokens) const {
-    const std::string marked = spec.mark_spaces ? spec.mark_spaces(text, starts_text) : std::string();
-    std::vector<std::string_view> pieces{spec.mark_spaces ? marked : text};
-    for (const Splitter& splitter : spec.splitters) pieces = splitter.split(pieces);
-    spec.bpe.encode(pieces, tokens);
-  }
-
   TokenizerSpec spec;
   AddedTokenFinder as_written;
   AddedTokenFinder as_normalized;
   std::vector<bool> special;  // By id.
+  size_t longest_spelling = 1;
+};
+
+// Takes one text through the stages, each of which hands its parts on as it finds them.
+class Tokenizer::Impl::Encoding {
+ public:
+  // `trusted` says where control tokens may start. Without a list, anywhere.
+  Encoding(const Impl& tokenizer, std::optional<std::span<const size_t>> trusted, size_t most_tokens)
+      : tokenizer_(tokenizer),
+        spec_(tokenizer.spec),
+        trusted_(trusted),
+        most_tokens_(most_tokens),
+        pieces_(spec_.bpe) {}
+
+  std::vector<Token> run(std::string_view text, AddSpecialTokens add) && {
+    if (!is_utf8(text)) throw UnencodableText("is not valid UTF-8");
+    if (add == AddSpecialTokens::kYes) tokens_ = spec_.tokens_before;
+    for (const std::string_view part : spec_.cut != nullptr ? spec_.cut(text) : std::vector{text}) {
+      add_written(part, static_cast<size_t>(part.data() - text.data()));
+    }
+    if (add == AddSpecialTokens::kYes)
+      tokens_.insert(tokens_.end(), spec_.tokens_after.begin(), spec_.tokens_after.end());
+    expect_more(0);
+    return std::move(tokens_);
+  }
+
+ private:
+  void add_written(std::string_view part, size_t base) {
+    const auto accept = [&](const AddedToken& token, size_t offset) {
+      return trusted_ && token.is_control() ? std::ranges::binary_search(*trusted_, base + offset) : !token.normalized;
+    };
+    tokenizer_.as_written.split(part, accept, [&](std::string_view plain, std::optional<Token> token) {
+      if (!plain.empty()) add_normalized(tokenizer_.normalize(plain), base == 0 && plain.data() == part.data());
+      if (token) add_token(*token);
+    });
+  }
+
+  void add_normalized(std::string_view text, bool starts_text) {
+    const auto accept = [&](const AddedToken& token, size_t) { return !trusted_ || !token.is_control(); };
+    tokenizer_.as_normalized.split(text, accept, [&](std::string_view plain, std::optional<Token> token) {
+      if (!plain.empty()) add_ordinary(plain, starts_text && plain.data() == text.data());
+      if (token) add_token(*token);
+    });
+  }
+
+  void add_ordinary(std::string_view text, bool starts_text) {
+    if (!spec_.mark_spaces) return add_split(text, spec_.splitters);
+    add_split(spec_.mark_spaces(text, starts_text), spec_.splitters);
+  }
+
+  void add_split(std::string_view text, std::span<const Splitter> splitters) {
+    if (splitters.empty()) return add_piece(text);
+    splitters.front().split(text,
+                            [this, &splitters](std::string_view piece) { add_split(piece, splitters.subspan(1)); });
+  }
+
+  void add_piece(std::string_view piece) {
+    expect_more(piece.size() / tokenizer_.longest_spelling);
+    if (piece.size() > kMaxPieceBytes) {
+      throw UnencodableText(
+          fmt::format("has a stretch of {} bytes that the tokenizer does not split, and the limit is {}", piece.size(),
+                      kMaxPieceBytes));
+    }
+    pieces_.encode(piece, tokens_);
+  }
+
+  void add_token(Token token) {
+    expect_more(1);
+    tokens_.push_back(token);
+  }
+
+  void expect_more(size_t count) const {
+    if (tokens_.size() + count > most_tokens_) throw TooManyTokens();
+  }
+
+  const Impl& tokenizer_;
+  const TokenizerSpec& spec_;
+  std::optional<std::span<const size_t>> trusted_;
+  size_t most_tokens_;
+  PieceEncoder pieces_;
+  std::vector<Token> tokens_;
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder) : impl_(std::make_unique<const Impl>(folder)) {}
@@ -76,13 +129,13 @@ Tokenizer::~Tokenizer() = default;
 Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 
-std::vector<Token> Tokenizer::encode(std::string_view text, AddSpecialTokens add) const {
-  return impl_->encode(text, std::nullopt, add);
+std::vector<Token> Tokenizer::encode(std::string_view text, AddSpecialTokens add, size_t most_tokens) const {
+  return Impl::Encoding(*impl_, std::nullopt, most_tokens).run(text, add);
 }
 
 std::vector<Token> Tokenizer::encode_trusting(std::string_view text, std::span<const size_t> trusted,
-                                              AddSpecialTokens add) const {
-  return impl_->encode(text, trusted, add);
+                                              AddSpecialTokens add, size_t most_tokens) const {
+  return Impl::Encoding(*impl_, trusted, most_tokens).run(text, add);
 }
 
 Token Tokenizer::size() const { return static_cast<Token>(impl_->spec.token_bytes.size()); }

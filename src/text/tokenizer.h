@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +39,17 @@ struct NamedToken {
 // Whether to put the tokenizer's own tokens, such as BOS, around the text: the API's `add_special_tokens`.
 enum class AddSpecialTokens : bool { kNo, kYes };
 
+inline constexpr size_t kAnyTokenCount = std::numeric_limits<size_t>::max();
+
+// The message says what is wrong, as the rest of a sentence whose subject is the text.
+class UnencodableText : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The text has more tokens than the caller can use.
+class TooManyTokens : public std::exception {};
+
 // Immutable, so any number of threads may use one at once.
 class Tokenizer {
  public:
@@ -47,12 +60,13 @@ class Tokenizer {
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
 
-  // The spelling of any added token becomes that token. Throws a RequestError for "prompt" unless `text` is UTF-8.
-  std::vector<Token> encode(std::string_view text, AddSpecialTokens add) const;
+  // The spelling of any added token becomes that token. Throws UnencodableText, or TooManyTokens as soon as there are
+  // sure to be more than `most_tokens`.
+  std::vector<Token> encode(std::string_view text, AddSpecialTokens add, size_t most_tokens = kAnyTokenCount) const;
 
   // A control token is recognised only at the ascending byte offsets `trusted`; elsewhere its spelling is text.
-  std::vector<Token> encode_trusting(std::string_view text, std::span<const size_t> trusted,
-                                     AddSpecialTokens add) const;
+  std::vector<Token> encode_trusting(std::string_view text, std::span<const size_t> trusted, AddSpecialTokens add,
+                                     size_t most_tokens = kAnyTokenCount) const;
 
   // One past the largest id. A model's embedding often has more rows.
   Token size() const;

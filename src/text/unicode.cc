@@ -38,6 +38,34 @@ Sequence first_sequence(std::string_view bytes) {
 
 int combining_class(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
+// In three steps, because utf8proc_NFC orders combining marks in quadratic time.
+std::string compose(std::string_view text) {
+  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+
+  std::vector<utf8proc_int32_t> codes;
+  while (!text.empty()) {
+    const auto [code, size] = first_character(text);
+    std::array<utf8proc_int32_t, 4> parts{};  // No canonical decomposition is longer.
+    const auto count =
+        utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), parts.data(), parts.size(), options, nullptr);
+    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
+    text.remove_prefix(size);
+  }
+
+  const auto is_starter = [](utf8proc_int32_t code) { return combining_class(code) == 0; };
+  for (auto marks = codes.begin(); marks != codes.end();) {
+    const auto end = std::find_if(marks, codes.end(), is_starter);
+    std::multimap<int, utf8proc_int32_t> by_class;  // Marks of one class keep their order.
+    for (auto mark = marks; mark != end; ++mark) by_class.emplace(combining_class(*mark), *mark);
+    for (const auto& entry : by_class) *marks++ = entry.second;
+    marks = std::find_if_not(end, codes.end(), is_starter);
+  }
+
+  codes.push_back(0);  // Room for the terminator: the UTF-8 is written over the code points.
+  const auto size = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, options);
+  return {reinterpret_cast<const char*>(codes.data()), static_cast<size_t>(size)};
+}
+
 }  // namespace
 
 bool is_utf8(std::string_view bytes) {
@@ -87,33 +115,19 @@ std::string_view trim_right(std::string_view text) {
   return text;
 }
 
-// In three steps, because utf8proc_NFC orders combining marks in quadratic time.
+// Nothing joins or passes a following ASCII character, so only the other stretches, each with the character before it,
+// can change.
 std::string to_nfc(std::string_view text) {
-  if (std::ranges::all_of(text, is_ascii)) return std::string(text);
-  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
-
-  std::vector<utf8proc_int32_t> codes;
+  std::string result;
+  result.reserve(text.size());
   while (!text.empty()) {
-    const auto [code, size] = first_character(text);
-    std::array<utf8proc_int32_t, 4> parts{};  // No canonical decomposition is longer.
-    const auto count =
-        utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), parts.data(), parts.size(), options, nullptr);
-    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
-    text.remove_prefix(size);
+    const auto other = std::ranges::find_if_not(text, is_ascii);
+    const auto start = other == text.begin() ? other : other - 1;
+    const auto end = std::find_if(other, text.end(), is_ascii);
+    result.append(text.begin(), start).append(compose({start, end}));
+    text = {end, text.end()};
   }
-
-  const auto is_starter = [](utf8proc_int32_t code) { return combining_class(code) == 0; };
-  for (auto marks = codes.begin(); marks != codes.end();) {
-    const auto end = std::find_if(marks, codes.end(), is_starter);
-    std::multimap<int, utf8proc_int32_t> by_class;  // Marks of one class keep their order.
-    for (auto mark = marks; mark != end; ++mark) by_class.emplace(combining_class(*mark), *mark);
-    for (const auto& entry : by_class) *marks++ = entry.second;
-    marks = std::find_if_not(end, codes.end(), is_starter);
-  }
-
-  codes.push_back(0);  // Room for the terminator: the UTF-8 is written over the code points.
-  const auto size = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, options);
-  return {reinterpret_cast<const char*>(codes.data()), static_cast<size_t>(size)};
+  return result;
 }
 
 }  // namespace headrace

@@ -136,7 +136,26 @@ def test_streamed_chats_equal_whole_ones(server):
         whole = server.post(CHAT, **body)
         chunks = server.stream(CHAT, **body)
         assert joined_choices(chunks) == roughly(whole["choices"]), options
-        assert chunks[0].get("prompt_token_ids") == whole.get("prompt_token_ids")
+        assert chunks[0]["prompt_token_ids"] == whole["prompt_token_ids"]
+
+
+def test_members_that_were_not_asked_for_are_null(server):
+    def nulls(value):
+        return {key for key, member in value.items() if member is None}
+
+    of_prompt = {"prompt_logprobs", "prompt_token_ids"}
+    of_choice = {"logprobs", "stop_reason", "token_ids"}
+    for path, body, in_reply, in_choice in (
+        (COMPLETIONS, {"prompt": PROMPT}, {"system_fingerprint"}, of_choice | of_prompt),
+        (CHAT, {"messages": MESSAGES}, {"system_fingerprint"} | of_prompt, of_choice),
+    ):
+        whole = server.post(path, max_tokens=2, **body, **GREEDY)
+        assert (nulls(whole), nulls(whole["choices"][0])) == (in_reply, in_choice)
+        first, last = server.stream(path, max_tokens=2, **body, **GREEDY)
+        assert nulls(first) == nulls(last) == in_reply | {"usage"}
+        assert (nulls(first["choices"][0]), nulls(last["choices"][0])) == (in_choice | {"finish_reason"}, in_choice)
+    (scored,) = server.chat(MESSAGES, max_tokens=1, logprobs=True)["choices"]
+    assert nulls(scored["message"]) == nulls(scored["logprobs"]) == {"refusal"}
 
 
 def test_continuous_usage_counts_each_chunk(server):
@@ -188,7 +207,7 @@ def test_all_forms_of_logprobs_agree(server, tokenizer):
         places = range(0 if echo else len(prompt), len(prompt) + length)
         assert result["token_ids"] == ids[len(prompt) : len(prompt) + length]
         assert (result["logprobs"] is None) == (count is None)
-        assert ("prompt_logprobs" in result) == (prompt_count is not None)
+        assert (result["prompt_logprobs"] is None) == (prompt_count is None)
         if count is not None:
             assert result["logprobs"]["token_logprobs"] == roughly([full["token_logprobs"][place] for place in places])
             expected = [alternatives(place, count) if place else None for place in places]

@@ -42,6 +42,8 @@ SHARED_BOUNDS = {
     "stream_options": ([{}], [{"include_usage": True}]),
     "request_id": (["x" * 256], ["x" * 257]),
     "model": (["tiny", "alias", ""], [1]),
+    "cache_salt": (["tenant"], [1]),
+    "spaces_between_special_tokens": ([True, False], [1]),
     # Known to vLLM or OpenAI, and beyond us.
     "allowed_token_ids": ([None], [[1]]),
     "bad_words": ([[]], [["x"]]),
@@ -51,6 +53,7 @@ SHARED_BOUNDS = {
     "length_penalty": ([1.0], [2]),
     "priority": ([0], [1]),
     "response_format": ([{"type": "text"}], [{"type": "json_object"}]),
+    "store": ([False], [True]),
     "structured_outputs": ([None], [{"regex": "a"}]),
     "suffix": ([""], ["x"]),
     "use_beam_search": ([False], [True]),
@@ -80,6 +83,7 @@ BOUNDS = {
         "top_logprobs": ([0], [1, -1, 21]),
         "tools": ([[]], [TOOLS]),
         "tool_choice": (["none", "auto"], ["required", TOOLS[0]]),
+        "parallel_tool_calls": ([True, False], [1]),
         "chat_template": ([None], ["{{ 1 }}"]),
         "chat_template_kwargs": ([{"anything": 1}], [[], {"messages": []}]),
         "echo": ([False], [True]),
@@ -195,8 +199,28 @@ def test_settings_that_conflict(server):
     assert_names(send(server, CHAT, continue_final_message=True, add_generation_prompt=True), "continue_final_message")
     assert_names(send(server, CHAT, tools=TOOLS, tool_choice="auto"), "tool_choice")
     assert send(server, CHAT, tools=TOOLS, tool_choice="none").status_code == 200
+    spaces = "spaces_between_special_tokens"
+    assert_names(send(server, CHAT, skip_special_tokens=False, **{spaces: True}), spaces)
+    assert send(server, CHAT, skip_special_tokens=False, **{spaces: False}).status_code == 200
     assert_names(send(server, "/tokenize", messages=MESSAGES), "prompt")
     assert_names(send(server, "/detokenize", tokens=[VOCABULARY]), "tokens")
+
+
+def test_a_text_far_past_the_context_is_not_tokenised_to_its_end(server):
+    def complaint(text, **body):
+        errors = [
+            refusal(send(server, COMPLETIONS, prompt=text, **body)),
+            refusal(send(server, CHAT, messages=[{"role": "user", "content": text}], **body)),
+        ]
+        assert [error["param"] for error in errors] == ["prompt", "messages"]
+        return errors[0]["message"]
+
+    assert f"at {CONTEXT + 5} tokens. This model's maximum context length" in complaint(" the" * (CONTEXT + 5))
+    unsplit = "a" * (5 << 20)  # Reaching it would give another message.
+    for text in (" the" * 5000 + unsplit, unsplit):
+        assert f"at over {2 * CONTEXT} tokens. This model's maximum context length" in complaint(text)
+    assert "does not split" in complaint(unsplit, truncate_prompt_tokens=5)
+    assert server.complete(" the" * 5000, truncate_prompt_tokens=5, max_tokens=1)["usage"]["prompt_tokens"] == 5
 
 
 def test_total_work_is_bounded(server):

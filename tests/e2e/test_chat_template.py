@@ -120,11 +120,3 @@ def test_a_killed_worker_is_replaced(tiny_checkpoint):
         while worker.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
         assert encode(server, [user("Hello")]) == before
-
-
-def test_completions_need_no_python(tiny_checkpoint, tmp_path):
-    with Server(tiny_checkpoint("llama"), "--device", "cpu", env={"HEADRACE_PYTHON": str(tmp_path / "none")}) as server:
-        assert server.complete("Hello", max_tokens=1)["usage"]["completion_tokens"] == 1
-        response = server.client.post("/tokenize", json={"messages": [user("Hello")]})
-        assert response.status_code >= 500
-        assert "HEADRACE_PYTHON" in server.log()

@@ -67,6 +67,7 @@ TEST_F(ChatTemplateTest, FindsTheTemplateInOrderOfPrecedence) {
 
 TEST_F(ChatTemplateTest, ABrokenTemplateIsTheOperatorsFault) {
   EXPECT_THAT([&] { render(with_source("\n{% if %}"), {}); }, ThrowsMessage<SetupError>(HasSubstr("line 2")));
+  EXPECT_THAT([&] { with_source("\r\n"); }, ThrowsMessage<SetupError>(HasSubstr("chat_template.jinja is empty")));
 }
 
 TEST_F(ChatTemplateTest, EachFailureCostsOneRequest) {
@@ -84,13 +85,27 @@ TEST_F(ChatTemplateTest, EachFailureCostsOneRequest) {
   EXPECT_EQ(render(chat, {"fine"}).text, "fine");
 }
 
+// Never ends, unless there are no messages.
+constexpr std::string_view kEndless =
+    "{% for m in messages %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+    "{% endfor %}done";
+
 TEST_F(ChatTemplateTest, AWorkerThatOverrunsIsReplaced) {
-  const ChatTemplate chat = with_source(
-      "{% for m in messages %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
-      "{% endfor %}done",
-      std::chrono::seconds(1));
-  EXPECT_THAT([&] { render(chat, {"a"}); }, refuses("longer than 1000 ms"));
+  const ChatTemplate chat = with_source(kEndless, std::chrono::milliseconds(500));
+  EXPECT_THAT([&] { render(chat, {"a"}); }, refuses("longer than 500 ms"));
   EXPECT_EQ(render(chat, {}).text, "done");
+}
+
+TEST_F(ChatTemplateTest, ASlowConversationHoldsUpNoOther) {
+  const ChatTemplate chat = with_source(kEndless, std::chrono::seconds(3));
+  render(chat, {});
+  std::future<ChatPrompt> slow = std::async(std::launch::async, [&] { return render(chat, {"a"}); });
+  const auto is_running = [&] { return slow.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout; };
+  for (int round = 0; round < 3; ++round) {
+    EXPECT_EQ(render(chat, {}).text, "done");
+    EXPECT_TRUE(is_running());
+  }
+  EXPECT_THAT([&] { slow.get(); }, refuses("longer than"));
 }
 
 TEST_F(ChatTemplateTest, ThreadsGetTheirOwnAnswers) {

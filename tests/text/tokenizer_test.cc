@@ -67,7 +67,22 @@ TEST(Unicode, OrdersALongRunOfCombiningMarks) {
               "\u00E9" + repeated("\u0316", 200'000) + repeated("\u0301", 199'999));
 }
 
-TEST(Tokenizer, RefusesTextThatIsNotUtf8) { EXPECT_THROW(tiny().encode("\xC3(", kPlain), RequestError); }
+TEST(Tokenizer, RefusesTextThatIsNotUtf8) { EXPECT_THROW(tiny().encode("\xC3(", kPlain), UnencodableText); }
+
+TEST(Tokenizer, StopsPastTheTokensThatAreWanted) {
+  for (const std::string& text : {repeated("b", 100), repeated("<s>", 100), repeated("b<think>", 50)}) {
+    EXPECT_EQ(tiny().encode(text, kPlain, 100).size(), 100);
+    EXPECT_THROW(tiny().encode(text, kPlain, 99), TooManyTokens);
+    EXPECT_THROW(tiny().encode(text, AddSpecialTokens::kYes, 100), TooManyTokens);
+  }
+}
+
+TEST(Tokenizer, NeverMergesAnOversizedPiece) {
+  const std::string piece((4 << 20) + 1, 'a');
+  EXPECT_THAT([&] { tiny().encode(piece, kPlain); }, ThrowsMessage<UnencodableText>(HasSubstr("4194304")));
+  EXPECT_THROW(tiny().encode(piece, kPlain, 1000), TooManyTokens);
+  EXPECT_THROW(tiny().encode(repeated("<s>", 11) + "b<s>" + piece, kPlain, 10), TooManyTokens);
+}
 
 TEST(Tokenizer, NamesWhatItCannotFollow) {
   const std::vector<std::pair<std::string, std::string>> cases{
