@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -16,7 +17,29 @@ namespace {
 // Output with more tokens than this is written on a worker, so that other streams keep their pace.
 constexpr size_t kMostTokensInline = 64;
 
+constexpr size_t kBytesPerChoice = 4 << 10;  // Its bookkeeping, stop tokens and stop strings' state, at their largest.
+
 ApiError stopping_error() { return {503, "the server is stopping"}; }
+
+ApiError over_budget_error() { return {503, kOverBudgetMessage}; }
+
+size_t bytes_of(const auto& values) { return std::span(values).size_bytes(); }
+
+// About what the server and the engine hold for a job until it ends, apart from its output.
+size_t bytes_to_run(const Job& job) {
+  const StopStrings* stop = job.request->text.stop.get();
+  size_t bytes = stop != nullptr ? stop->bytes() : 0;
+  for (const Prompt& prompt : job.request->prompts)
+    bytes += bytes_of(prompt.tokens) + (prompt.text ? prompt.text->size() : 0);
+  for (const Generation& generation : job.generations) {
+    bytes += kBytesPerChoice + bytes_of(generation.prompt) + bytes_of(generation.sampling.biased);
+  }
+  return bytes;
+}
+
+size_t bytes_to_keep(const ChoiceOutput& output) {
+  return bytes_of(output.prompt_scores) + bytes_of(output.text) + bytes_of(output.tokens) + bytes_of(output.scores);
+}
 
 // Output that is ready to be written, and all that writing it needs.
 struct Draft {
@@ -41,11 +64,13 @@ struct Draft {
 
 class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
  public:
-  Reply(Dispatcher& dispatcher, Job job, Exchange exchange)
+  Reply(Dispatcher& dispatcher, Job job, MemoryBudget::Share job_share, Exchange exchange)
       : dispatcher_(dispatcher),
         request_(std::move(job.request)),
         writer_(std::move(job.writer)),
         exchange_(std::move(exchange)),
+        job_share_(std::move(job_share)),
+        output_share_(dispatcher.http_.budget()),
         unfinished_(job.generations.size()) {
     dispatcher_.replies_.insert(this);
     for (const Prompt& prompt : request_->prompts) usage_.prompt_tokens += std::ssize(prompt.tokens);
@@ -88,6 +113,9 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
       --unfinished_;
     }
 
+    const size_t bytes = bytes_to_keep(output);
+    if (!output_share_.grow(bytes)) return fail(over_budget_error());
+    unsent_bytes_ += bytes;
     const bool shows_prompt =
         output.first && (request_->echo || request_->return_token_ids || request_->prompt_logprobs);
     unsent_tokens_ += output.tokens.size() + (shows_prompt ? prompt_tokens : 0);
@@ -121,6 +149,7 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
                 .stream = request_->stream,
                 .outputs = std::exchange(unsent_, {}),
                 .usage = ends ? std::optional(usage_) : std::nullopt};
+    drafted_bytes_ = std::exchange(unsent_bytes_, 0);
     if (std::exchange(unsent_tokens_, 0) <= kMostTokensInline) return send(draft.write(), ends);
 
     worker_is_writing_ = true;
@@ -137,6 +166,7 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   }
 
   void send(std::string text, bool ends) {
+    output_share_.release(std::exchange(drafted_bytes_, 0));
     if (!request_->stream) return exchange_.respond({.body = std::move(text)});
     exchange_.stream(text);
     if (ends) exchange_.end_stream();
@@ -146,12 +176,16 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   std::shared_ptr<const Request> request_;
   std::shared_ptr<ReplyWriter> writer_;
   Exchange exchange_;
+  MemoryBudget::Share job_share_;
+  MemoryBudget::Share output_share_;  // Apart, so that a stream that keeps up stays small however long its prompt is.
   std::vector<Sequence> sequences_;
   size_t unfinished_;
   Usage usage_;
 
   std::vector<ChoiceOutput> unsent_;  // A stream's stretches in their order, or each choice so far of a whole reply.
   size_t unsent_tokens_ = 0;
+  size_t unsent_bytes_ = 0;
+  size_t drafted_bytes_ = 0;  // Of the output that is being written.
   bool worker_is_writing_ = false;
 };
 
@@ -160,8 +194,10 @@ Dispatcher::Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const
 
 void Dispatcher::start(Job job, const Exchange& exchange) {
   if (stopped_) return exchange.respond(stopping_error().response());
+  MemoryBudget::Share share(http_.budget());
+  if (!share.grow(bytes_to_run(job))) return exchange.respond(over_budget_error().response());
   if (job.request->stream) exchange.begin_stream();
-  exchange.own(std::make_shared<Reply>(*this, std::move(job), exchange));
+  exchange.own(std::make_shared<Reply>(*this, std::move(job), std::move(share), exchange));
 }
 
 void Dispatcher::deliver(std::vector<Progress> step) {

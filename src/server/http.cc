@@ -4,6 +4,7 @@
 #include <fmt/ostream.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
@@ -38,6 +39,7 @@ constexpr std::chrono::milliseconds kAcceptRetryTime{50};
 // What the connections of one server have in common.
 struct Site {
   HttpLimits limits;
+  MemoryBudget& budget;
   HttpHandler* handler = nullptr;
   std::unordered_set<std::shared_ptr<HttpConnection>> connections;
 };
@@ -60,6 +62,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   void await_request() {
     state_ = State::kReceiving;
     parser_.emplace();
+    body_share_ = std::make_shared<MemoryBudget::Share>(site_.budget);
     parser_->header_limit(site_.limits.header_bytes);
     parser_->body_limit(site_.limits.body_bytes);
     parse();
@@ -72,9 +75,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   void respond(const HttpResponse& response) {
     if (state_ != State::kAnswering) return;
-    queue_head(response.status, response.content_type, fmt::format("Content-Length: {}\r\n", response.body.size()));
-    if (!head_only_) queued_ += response.body;
-    end_response();
+    if (unsent_share_.grow(response.body.size())) return send_whole(response);
+    send_whole(site_.handler->refusal(503, kOverBudgetMessage));
   }
 
   void begin_stream() {
@@ -87,7 +89,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   void stream(std::string_view events) {
     if (state_ != State::kAnswering || events.empty()) return;
-    if (queued_.size() > site_.limits.unsent_bytes) return close();
+    if (queued_.size() > site_.limits.unsent_bytes || !unsent_share_.grow(events.size())) return close();
     if (chunked_) {
       fmt::format_to(std::back_inserter(queued_), "{:x}\r\n{}\r\n", events.size(), events);
     } else {
@@ -150,7 +152,9 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
       ErrorCode error;
       received_.consume(parser_->put(received_.data(), error));
       if (error == http::error::need_more && received_.size() <= site_.limits.header_bytes) return;
-      if (error) return refuse(error);
+      if (error) return refuse_malformed(error);
+      if (!body_share_->grow(parser_->get().body().size() - body_share_->bytes()))
+        return refuse(503, kOverBudgetMessage);
       if (parser_->is_done()) return dispatch();
       if (!had_header && parser_->is_header_done() &&
           boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
@@ -171,19 +175,32 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     site_.handler->handle({.method = head_only_ ? "GET" : message.method_string(),
                            .path = std::string(target.substr(0, target.find('?'))),
                            .request_id = message["X-Request-Id"],
-                           .body = std::move(message.body())},
+                           .body = std::move(message.body()),
+                           .body_share = std::move(body_share_)},
                           Exchange(weak_from_this()));
   }
 
-  void refuse(ErrorCode error) {
-    state_ = State::kAnswering;
-    keep_alive_ = head_only_ = false;
+  void refuse_malformed(ErrorCode error) {
     const auto too_large = [&](int status, std::string_view part, size_t limit) {
-      respond(site_.handler->refusal(status, fmt::format("the request's {} is over {} bytes", part, limit)));
+      refuse(status, fmt::format("the request's {} is over {} bytes", part, limit));
     };
     if (error == http::error::body_limit) return too_large(413, "body", site_.limits.body_bytes);
     if (error == http::error::header_limit) return too_large(431, "header", site_.limits.header_bytes);
-    respond(site_.handler->refusal(400, fmt::format("the request is not valid HTTP: {}", error.message())));
+    refuse(400, fmt::format("the request is not valid HTTP: {}", error.message()));
+  }
+
+  // Gives up on a request that has not fully arrived.
+  void refuse(int status, const std::string& message) {
+    keep_alive_ = head_only_ = false;
+    parser_.reset();
+    body_share_.reset();
+    send_whole(site_.handler->refusal(status, message));
+  }
+
+  void send_whole(const HttpResponse& response) {
+    queue_head(response.status, response.content_type, fmt::format("Content-Length: {}\r\n", response.body.size()));
+    if (!head_only_) queued_ += response.body;
+    end_response();
   }
 
   void queue_head(int status, std::string_view content_type, std::string_view fields) {
@@ -204,6 +221,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     if (sent_ == sending_.size()) {
       sending_ = std::exchange(queued_, {});
       sent_ = 0;
+      unsent_share_.release(unsent_share_.bytes() - std::min(unsent_share_.bytes(), sending_.size()));
     }
     writing_ = true;
     close_after(site_.limits.write_time);
@@ -218,6 +236,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     sent_ += size;
     if (sent_ < sending_.size() || !queued_.empty()) return write();
     std::string().swap(sending_);
+    unsent_share_.release(unsent_share_.bytes());
     sent_ = 0;
     if (state_ == State::kAnswering) timer_.cancel();
     if (state_ != State::kSending) return;
@@ -251,6 +270,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   std::array<char, kReadBytes> landing_{};  // Apart from `received_`, which changes while a read is pending.
   boost::beast::flat_buffer received_;
   std::optional<http::request_parser<http::string_body>> parser_;
+  std::shared_ptr<MemoryBudget::Share> body_share_;
 
   bool keep_alive_ = false;
   bool chunked_ = false;  // An HTTP/1.0 client's stream ends with the connection.
@@ -260,6 +280,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   std::string sending_;
   size_t sent_ = 0;
   std::string queued_;
+  MemoryBudget::Share unsent_share_{site_.budget};
 };
 
 void Exchange::own(std::shared_ptr<void> work) const {
@@ -284,7 +305,8 @@ void Exchange::end_stream() const {
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, uint16_t port, const HttpLimits& limits) : site_{.limits = limits} {
+  Listener(const std::string& host, uint16_t port, const HttpLimits& limits)
+      : budget_(limits.total_bytes), site_{.limits = limits, .budget = budget_} {
     raise_open_file_limit();
     // A name means its IPv4 address, so that a server on `localhost` answers at 127.0.0.1.
     const Tcp protocol = host.find(':') == std::string::npos ? Tcp::v4() : Tcp::v6();
@@ -297,6 +319,7 @@ class HttpServer::Listener {
   }
 
   const Tcp::endpoint& endpoint() const { return endpoint_; }
+  MemoryBudget& budget() { return budget_; }
 
   void start(HttpHandler& handler) {
     site_.handler = &handler;
@@ -324,13 +347,11 @@ class HttpServer::Listener {
 
  private:
   void accept() {
+    if (!acceptor_.is_open()) return;
+    if (site_.connections.size() >= site_.limits.connections) return accept_later();
     acceptor_.async_accept([this](ErrorCode error, Tcp::socket socket) {
       if (!acceptor_.is_open()) return;
-      if (error) {
-        // Most likely out of descriptors. Clients wait in the backlog until a connection closes.
-        retry_.expires_after(kAcceptRetryTime);
-        return retry_.async_wait([this](ErrorCode) { accept(); });
-      }
+      if (error) return accept_later();  // Most likely out of descriptors.
       std::ignore = socket.set_option(Tcp::no_delay(true), error);
       const auto connection = std::make_shared<HttpConnection>(std::move(socket), site_);
       site_.connections.insert(connection);
@@ -339,11 +360,18 @@ class HttpServer::Listener {
     });
   }
 
+  // Clients wait in the backlog until a connection closes.
+  void accept_later() {
+    retry_.expires_after(kAcceptRetryTime);
+    retry_.async_wait([this](ErrorCode) { accept(); });
+  }
+
   void for_each_connection(void (HttpConnection::*action)()) const {
     const std::vector connections(site_.connections.begin(), site_.connections.end());
     for (const std::shared_ptr<HttpConnection>& connection : connections) ((*connection).*action)();
   }
 
+  MemoryBudget budget_;  // First, because tasks that never ran hold shares of it.
   asio::io_context context_{1};
   Tcp::acceptor acceptor_{context_};
   asio::steady_timer retry_{context_};
@@ -366,6 +394,8 @@ HttpServer::~HttpServer() { stop(); }
 uint16_t HttpServer::port() const { return listener_->endpoint().port(); }
 
 std::string HttpServer::address() const { return fmt::to_string(fmt::streamed(listener_->endpoint())); }
+
+MemoryBudget& HttpServer::budget() { return listener_->budget(); }
 
 void HttpServer::start(HttpHandler& handler) { listener_->start(handler); }
 

@@ -10,12 +10,16 @@
 #include <string_view>
 #include <utility>
 
+#include "server/memory_budget.h"
+
 namespace headrace {
 
 struct HttpLimits {
   uint32_t header_bytes = 64 << 10;
   size_t body_bytes = size_t{32} << 20;
   size_t unsent_bytes = size_t{64} << 20;  // A stream whose reader falls further behind is dropped.
+  size_t total_bytes = size_t{4} << 30;    // Of all bodies and unsent responses, and of what the handler adds.
+  size_t connections = 16384;              // Further clients wait in the backlog.
   // How long a client may send nothing between or within requests, and how long it may read nothing of a response.
   std::chrono::milliseconds read_time = std::chrono::minutes(10);
   std::chrono::milliseconds write_time = std::chrono::minutes(1);
@@ -26,6 +30,7 @@ struct HttpRequest {
   std::string path;    // Without the query.
   std::string request_id;
   std::string body;
+  std::shared_ptr<MemoryBudget::Share> body_share;
 };
 
 struct HttpResponse {
@@ -48,6 +53,7 @@ class Exchange {
   // The connection keeps `work` alive until the response ends or the client goes.
   void own(std::shared_ptr<void> work) const;
 
+  // A response that the memory budget cannot hold becomes a 503.
   void respond(const HttpResponse& response) const;
 
   // Server-sent events. No call waits for the client.
@@ -82,6 +88,7 @@ class HttpServer {
 
   uint16_t port() const;
   std::string address() const;
+  MemoryBudget& budget();
 
   // Starts the network thread. `handler` must live until stop returns.
   void start(HttpHandler& handler);

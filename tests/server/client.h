@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <fmt/format.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -36,6 +37,11 @@ class Client {
   const Client& request(std::string_view target, std::string_view body = "") const {
     return send(
         fmt::format("{} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{}", target, body.size(), body));
+  }
+
+  bool has_input() const {
+    pollfd request{.fd = socket_, .events = POLLIN};
+    return poll(&request, 1, 0) > 0;
   }
 
   std::string read_to_end() const {

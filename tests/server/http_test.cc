@@ -63,6 +63,21 @@ TEST_F(HttpTest, DropsAStreamThatFallsTooFarBehind) {
   EXPECT_TRUE(released_within(30s));
 }
 
+TEST_F(HttpTest, DropsAStreamWhoseBacklogOutgrowsTheBudget) {
+  const Client client(start({.total_bytes = 1 << 20, .write_time = 1h}));
+  client.request("GET /");
+  flood(await_request());
+  EXPECT_TRUE(released_within(30s));
+}
+
+TEST_F(HttpTest, AClientPastTheLimitWaitsForAnotherToLeave) {
+  const Client silent(start({.connections = 1, .read_time = 100ms}));
+  const Client next(server->port());
+  next.request("GET /");
+  await_request();
+  EXPECT_TRUE(silent.has_input());  // The end of its connection.
+}
+
 TEST_F(HttpTest, DropsAClientThatReadsNothing) {
   const Client client(start({.write_time = 20ms}));
   client.request("GET /");
