@@ -25,6 +25,7 @@ namespace {
 
 constexpr int kUsageError = 2;
 constexpr int kMaxCount = 1 << 30;
+constexpr int kMaxSequences = 1 << 16;
 
 template <typename T>
 using Choices = std::map<std::string, T, std::less<>>;
@@ -46,23 +47,24 @@ void add_choice(CLI::App& command, const std::string& flag, T& target, const Cho
 }
 
 // As in vLLM, 32k is 32,000 and 32K is 32,768.
-int parse_count(const std::string& flag, const std::string& text) {
+int parse_count(const std::string& flag, const std::string& text, int most = kMaxCount) {
   static const Choices<double> kUnits{{"", 1}, {"k", 1e3}, {"K", 0x1p10}, {"m", 1e6}, {"M", 0x1p20}};
   double number = 0;
   const char* end = text.data() + text.size();
   const auto unit = kUnits.find(std::string_view(std::from_chars(text.data(), end, number).ptr, end));
   const double count = unit != kUnits.end() ? number * unit->second : 0;
-  if (count >= 1 && count <= kMaxCount && std::abs(count - std::round(count)) < 1e-6)
+  if (count >= 1 && count <= most && std::abs(count - std::round(count)) < 1e-6)
     return static_cast<int>(std::round(count));
   throw CLI::ValidationError(
-      fmt::format("{} must be a whole number from 1 to {}, such as 4096 or 32k, and is `{}`", flag, kMaxCount, text));
+      fmt::format("{} must be a whole number from 1 to {}, such as 4096 or 32k, and is `{}`", flag, most, text));
 }
 
 template <typename Count>
-void add_count(CLI::App& command, const std::string& flag, Count& target, const std::string& help) {
+void add_count(CLI::App& command, const std::string& flag, Count& target, const std::string& help,
+               int most = kMaxCount) {
   command
       .add_option_function<std::string>(
-          flag, [flag, &target](const std::string& text) { target = parse_count(flag, text); }, help)
+          flag, [flag, &target, most](const std::string& text) { target = parse_count(flag, text, most); }, help)
       ->type_name("N");
 }
 
@@ -81,7 +83,7 @@ void add_capacity_flags(CLI::App& command, BackendOptions& options) {
                                         "Tokens in a prompt and its reply (the model's limit, or what fits)")
       ->type_name("N");
   add_count(command, "--max-num-seqs", options.max_num_seqs,
-            fmt::format("Sequences in a step ({})", options.max_num_seqs));
+            fmt::format("Sequences in a step ({})", options.max_num_seqs), kMaxSequences);
   add_count(command, "--max-num-batched-tokens", options.max_num_batched_tokens,
             fmt::format("Tokens in a step ({})", options.max_num_batched_tokens));
   command.add_option_function<double>(

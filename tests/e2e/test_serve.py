@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from api import CHAT, COMPLETIONS, END, FLAGS, MESSAGES, PROMPT, connect, copy_with, raw_post, refusal, wait_until
@@ -58,7 +60,8 @@ def test_help_and_version(model):
         "--max-model-len 1.5",
         "--max-model-len 32q",
         "--max-model-len nan",
-        "--max-num-seqs 99999999999",
+        "--max-num-seqs 65537",
+        "--max-num-batched-tokens 99999999999",
         "--max-num-batched-tokens -5",
         "--gpu-memory-utilization 90",
         "--gpu-memory-utilization nan",
@@ -106,6 +109,7 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
         ({"tokenizer.json": None}, [], "tokenizer.json"),
         ({"generation_config.json": {"repetition_penalty": 1e-30}}, [], "generation_config.json"),
         ({}, ["--max-model-len", "1M"], "--max-model-len"),
+        ({}, ["--revision", "v2"], "--revision"),
     ],
 )
 def test_a_model_that_cannot_be_served_gives_one_message(model, tmp_path, files, flags, cause):
@@ -151,6 +155,7 @@ def test_completions_need_neither_a_template_nor_python(model, tmp_path):
         with Server(folder, *FLAGS, env=env) as server:
             assert server.complete(PROMPT, max_tokens=1)["usage"]["completion_tokens"] == 1
             assert advice in refusal(server.client.post(CHAT, json={"messages": MESSAGES}), status)["message"]
+            assert status == 400 or advice in server.log()
 
 
 def test_what_a_template_sees(model, tmp_path):
@@ -228,6 +233,22 @@ def test_overflow_fails_only_its_own_request(model, tmp_path):
         first, last = server.stream(COMPLETIONS, prompt=[5], logit_bias={9: 100})
         assert (len(first["choices"]), last["error"]["code"]) == (1, 500)
         assert server.complete([5], logit_bias={6: 100})["usage"]["completion_tokens"] == 16
+
+
+def test_a_failed_device_ends_the_process_with_an_error(model, tmp_path, monkeypatch):
+    build = Path(headrace_binary()).parents[1]
+    plugin = build / "tests/libfailing_device.so"
+    if not plugin.exists():
+        pytest.skip("HEADRACE_BIN is not in a build folder")
+    shutil.copytree(build / "bin", tmp_path / "bin")
+    shutil.copytree(build / "lib", tmp_path / "lib", ignore=shutil.ignore_patterns("libheadrace*"))
+    shutil.copy(plugin, tmp_path / "lib/libheadrace_cuda.so")
+    monkeypatch.setenv("HEADRACE_BIN", str(tmp_path / "bin/headrace"))
+
+    with Server(model, "--device", "cuda", "--skip-tokenizer-init", "--num-gpu-blocks-override", 20) as server:
+        assert server.client.post(COMPLETIONS, json={"prompt": [5]}).status_code == 500
+        assert server.process.wait(20) == 1
+        assert "the device is gone" in server.log()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
