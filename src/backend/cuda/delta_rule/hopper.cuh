@@ -18,6 +18,11 @@ __device__ inline T& dynamic_shared() {
   return *reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
+// The address and the size are multiples of 16.
+__device__ inline void prefetch_to_l2(const void* pointer, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+}
+
 // From global to shared memory, in the background; or zeros, without a read. The whole line is brought into L2.
 __device__ inline void start_copy(uint4& to, const void* from, bool zeros = false) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(&to)), "l"(from),

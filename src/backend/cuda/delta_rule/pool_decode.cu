@@ -7,6 +7,7 @@ namespace headrace::cuda::delta_rule {
 namespace {
 
 constexpr int kRoundTokens = 4;
+constexpr int kSingleRowBlocks = 3;  // On a multiprocessor.
 
 struct Round {
   Token tokens[kRoundTokens];
@@ -98,10 +99,26 @@ struct Shared {
   Round rounds[2];  // A warp can be one round ahead of another.
 };
 
+// The kernels before this one may still be changing the indices and the state, so what is found here is only a hint.
 template <typename Source>
-__global__ void __launch_bounds__(Source::kStateThreads, Source::kCluster > 1 ? 3 : 1)
+__device__ void prefetch_first_row(const Operation& operation) {
+  const Indices read = operation.batch.read;
+  const int row = blockIdx.y;
+  const Slot slot =
+      operation.pool.at(read ? load_from_l2(static_cast<const int*>(read.data) + row * (read.wide ? 2 : 1)) : row);
+  if (!slot) return;
+  const StateLayout layout = StateLayout::of(operation.pool);
+  const int value_bytes = kHeadSize * bytes_of(layout.type);
+  prefetch_to_l2(layout.state(slot, Source::head()) + Source::first_value() * value_bytes,
+                 Source::kOwned * value_bytes);
+  if (slot.rings != nullptr && Source::first_value() == 0) prefetch_to_l2(slot.rings + Source::head(), sizeof(Ring));
+}
+
+template <typename Source>
+__global__ void __launch_bounds__(Source::kStateThreads, Source::kCluster > 1 ? kSingleRowBlocks : 1)
     decode_pool(const __grid_constant__ Operation operation, const __grid_constant__ TokenStates token_states) {
   auto& shared = dynamic_shared<Shared<Source>>();
+  if (threadIdx.x == 0) prefetch_first_row<Source>(operation);
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const int head = Source::head();
@@ -133,12 +150,27 @@ __global__ void __launch_bounds__(Source::kStateThreads, Source::kCluster > 1 ? 
       }
 
       uint16_t* out = output_of(operation, row.first_token + first, head) + state.own_value();
-#pragma unroll 1
-      for (int t = 0; t < min(count - first, kRoundTokens); ++t, out += operation.out.stride) {
+      const auto step = [&](int t) {
         const float* scalars = round.scalars[t];
         const float output = state.step(round.tokens[t], {scalars[kQuery], scalars[kKey], scalars[kValue]}, record);
         if (record != nullptr) ++record;
-        if (state.is_owner()) *out = pack(output, 0, operation.type);
+        return output;
+      };
+      const auto store_output = [&](int t, float output) {
+        if (state.is_owner()) out[t * operation.out.stride] = pack(output, 0, operation.type);
+      };
+      if (count - first >= kRoundTokens && first >= token_states.tokens) {
+        // Unrolled, the sums of one output overlap the next step.
+        float outputs[kRoundTokens];
+#pragma unroll
+        for (int t = 0; t < kRoundTokens; ++t) outputs[t] = step(t);
+#pragma unroll
+        for (int t = 0; t < kRoundTokens; ++t) store_output(t, outputs[t]);
+        continue;
+      }
+#pragma unroll 1
+      for (int t = 0; t < min(count - first, kRoundTokens); ++t) {
+        store_output(t, step(t));
         if (first + t >= token_states.tokens) continue;
         std::byte* kept = token_states.at(operation.pool, operation.heads, source.index(i), first + t, head);
         if (kept != nullptr) state.store(in_global(kept), layout.type);
@@ -154,14 +186,17 @@ void launch_decode(const Operation& operation, const TokenStates& token_states, 
          {.grid = Source::grid(operation.heads, operation.batch.rows),
           .block = Source::kStateThreads,
           .shared_bytes = sizeof(Shared<Source>),
-          .cluster = Source::kCluster},
+          .cluster = operation.pool.rings != nullptr ? Source::kCluster : 1U},
          stream, operation, token_states);
 }
 
 }  // namespace
 
 void decode(const Operation& operation, const TokenStates& token_states, cudaStream_t stream) {
-  const bool few = int64_t{operation.batch.rows} * operation.heads * SingleRow::kCluster <= 2 * multiprocessor_count();
+  // Whether all blocks are resident at once. Only a ring needs them to form clusters, which pack less well.
+  const int resident =
+      (operation.pool.rings != nullptr ? kSingleRowBlocks - 1 : kSingleRowBlocks) * multiprocessor_count();
+  const bool few = int64_t{operation.batch.rows} * operation.heads * SingleRow::kCluster <= resident;
   (few ? launch_decode<SingleRow> : launch_decode<RowStream>)(operation, token_states, stream);
 }
 
