@@ -20,7 +20,7 @@
 namespace {
 
 constexpr size_t kBufferBytes = 16 << 20;
-constexpr double kLeastShare = 0.01;  // Of all traced time, for a kind of step to be shown.
+constexpr int kLeastSteps = 3;  // Rarer kinds of step are not shown.
 
 struct Launch {
   const char* name;  // CUPTI keeps one copy of each.
@@ -97,10 +97,8 @@ void report() {
   const std::scoped_lock lock(trace().mutex);
   std::ranges::sort(trace().launches, {}, &Launch::end);
   const auto kinds = sort_into_steps(trace().launches);
-  double total = 0;
-  for (const auto& [size, kind] : kinds) total += kind.microseconds;
   for (const auto& [size, kind] : kinds) {
-    if (kind.microseconds < kLeastShare * total) continue;
+    if (kind.steps < kLeastSteps) continue;
     fmt::print(stderr, "\n{} steps of {} tokens and {} kernels, {:.1f} us each\n", kind.steps, size.first, size.second,
                kind.microseconds / kind.steps);
     print(kind);

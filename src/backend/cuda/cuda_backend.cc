@@ -17,8 +17,7 @@ namespace {
 
 // The next number of decoding rows that gets a graph. Dead rows cost little, so the sizes can be sparse.
 int next_graph_size(int rows) {
-  if (rows < 8) return rows + 1;
-  if (rows < narrow::kMaxTokens) return rows + 2;
+  if (rows < narrow::kMaxTokens) return rows + 1;
   return rows + (rows < 64 ? 8 : rows < 256 ? 16 : 64);
 }
 

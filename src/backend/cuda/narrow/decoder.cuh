@@ -13,14 +13,12 @@ struct Decoder;
 template <>
 struct Decoder<WeightFormat::kBFloat16> {
   static constexpr int kPieceValues = 8;
+  static constexpr bool kHasScales = false;
 
   // Values 4 * quad to 4 * quad + 3 of a piece, as two pairs.
   __device__ static uint2 widen(const uint4& piece, int quad) {
     return quad == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w};
   }
-
-  // The scale of the block that holds this row of the whole stack and this column.
-  __device__ static float load_scale(const Matrix& /*matrix*/, int /*row*/, int /*column*/) { return 1; }
 
   // What a widened value is short of the stored one by.
   static constexpr float kWideningFactor = 1;
@@ -29,6 +27,7 @@ struct Decoder<WeightFormat::kBFloat16> {
 template <>
 struct Decoder<WeightFormat::kFp8Block> {
   static constexpr int kPieceValues = 16;
+  static constexpr bool kHasScales = true;
 
   // Moves the sign, exponent and mantissa to their places in BF16 and keeps the exponent's bias, which is exact for
   // subnormal values too. The selectors put each byte in a half of its own, beneath copies of its sign.
@@ -38,13 +37,6 @@ struct Decoder<WeightFormat::kFp8Block> {
     asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pairs.x) : "r"(word));
     asm("prmt.b32 %0, %1, 0, 0xB3A2;" : "=r"(pairs.y) : "r"(word));
     return {(pairs.x << 4) & 0x87F087F0U, (pairs.y << 4) & 0x87F087F0U};
-  }
-
-  __device__ static float load_scale(const Matrix& matrix, int row, int column) {
-    const float* scale = matrix.scales + row / kScaleBlock * ceil_div(matrix.cols, kScaleBlock) + column / kScaleBlock;
-    float value;
-    asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(scale));
-    return value;
   }
 
   static constexpr float kWideningFactor = 0x1p120F;  // The biases are 127 and 7.

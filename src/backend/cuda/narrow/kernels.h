@@ -12,7 +12,7 @@
 
 namespace headrace::cuda::narrow {
 
-inline constexpr int kMaxTokens = 16;
+inline constexpr int kMaxTokens = 8;  // The short side of a tensor-core tile.
 
 // The residual stream as the next block will read it.
 struct StreamUpdate {
@@ -30,14 +30,27 @@ struct alignas(4) Group {
   uint16_t tokens = 0;  // A bit for each.
 };
 
+// What one of a token's picks adds to the stream.
+struct Term {
+  int group;
+  float weight;
+};
+
+struct Routing {
+  static constexpr int kMaxGroups = kMaxTokens * kMaxActiveExperts;
+
+  Group groups[kMaxGroups];  // The routed ones, and then some without a token.
+  Term terms[kMaxTokens][kMaxActiveExperts + 1];
+};
+
 // The groups of one product. Group g's results go to rows g * kMaxTokens + token.
 struct Groups {
   TokenCount tokens;
   int common_count = 1;   // Whether the first group takes every live token: a dense matrix, or the shared expert.
   int common_matrix = 0;  // That group's matrix.
-  const Group* routed = nullptr;
-  int routed_count = 0;  // Those without a token included.
-  // Whether the kernel just before writes `routed`. The next kernel then starts only once it can be read.
+  const Routing* routing = nullptr;  // The groups that follow it.
+  int max_routed = 0;
+  // Whether the kernel just before writes `routing`. The next kernel then starts only once it can be read.
   bool just_routed = false;
 };
 
@@ -66,19 +79,6 @@ void multiply_into_stream(const Product& product, const StreamUpdate& update, cu
 // Prepares a stream that other kernels wrote for its first block. Also zeroes the sums of `later_updates` more updates,
 // which follow update.squares at steps of kMaxTokens.
 void open_stream(const StreamUpdate& update, int later_updates, TokenCount tokens, cudaStream_t stream);
-
-// What one of a token's picks adds to the stream.
-struct Term {
-  int group;
-  float weight;
-};
-
-struct Routing {
-  static constexpr int kMaxGroups = kMaxTokens * kMaxActiveExperts;
-
-  Group groups[kMaxGroups];  // The routed ones.
-  Term terms[kMaxTokens][kMaxActiveExperts + 1];
-};
 
 // How many routed groups this many tokens can make.
 HEADRACE_PORTABLE int max_routed_groups(const ExpertWeights& experts, int tokens) {

@@ -82,8 +82,8 @@ void NarrowStream::add_experts(const ExpertWeights& experts, int* distinct_exper
   narrow::Groups groups{.tokens = context_.tokens,
                         .common_count = experts.has_shared() ? 1 : 0,
                         .common_matrix = experts.routed,
-                        .routed = routing->groups,
-                        .routed_count = narrow::max_routed_groups(experts, context_.tokens.padded),
+                        .routing = routing,
+                        .max_routed = narrow::max_routed_groups(experts, context_.tokens.padded),
                         .just_routed = true};
   narrow::multiply_gated({gate_up, normalised(), groups}, down.cols, activations, context_.stream);
   groups.just_routed = false;

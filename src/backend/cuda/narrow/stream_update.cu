@@ -32,8 +32,8 @@ __global__ void combine_kernel(const Routing* routing, int picks, PerToken<const
   const bool is_live = token < *tokens.live;
   const Term* term = &routing->terms[token][threadIdx.x];
   const bool holds_term = is_live && threadIdx.x < picks;
-  const int group = holds_term ? __ldcg(&term->group) : 0;
-  const float weight = holds_term ? __ldcg(&term->weight) : 0;
+  const int group = holds_term ? load_from_l2(&term->group) : 0;
+  const float weight = holds_term ? load_from_l2(&term->weight) : 0;
   wait_for_earlier_kernels();
   if (!is_live) return;
 

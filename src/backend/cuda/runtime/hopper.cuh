@@ -92,6 +92,11 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  // Arrives once this thread's earlier copy_word_async calls have finished.
+  __device__ void arrive_after_word_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits for the end of phase number n, given n % 2. On a fresh barrier, parity 1 passes at once.
   __device__ void wait(uint32_t parity) {
     asm volatile(
@@ -175,12 +180,16 @@ __device__ inline void tma_load_multicast(void* to, const CUtensorMap& map, Mbar
       : "memory");
 }
 
+__device__ inline void copy_word_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Copies contiguous bytes. Both addresses and the size are multiples of 16.
 __device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Mbarrier& barrier,
                                  CachePolicy policy = CachePolicy::kNormal) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(barrier.address()), "l"(static_cast<uint64_t>(policy))
       : "memory");
 }

@@ -21,6 +21,15 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 __device__ inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// For what an earlier kernel of the step is known to have finished writing, before this kernel's own wait.
+template <typename T>
+__device__ inline T load_from_l2(const T* source) {
+  static_assert(sizeof(T) == sizeof(uint32_t));
+  uint32_t bits;
+  asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(bits) : "l"(source) : "memory");
+  return reinterpret_cast<const T&>(bits);
+}
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;

@@ -18,6 +18,7 @@ __device__ inline float softmax_score(const ExpertWeights& experts, const float*
   const float score = __expf(logit - largest);
   if (experts.renormalize) return score;
   float total = 0;
+#pragma unroll 1
   for (int expert = threadIdx.x % kWarpSize; expert < experts.routed; expert += kWarpSize) {
     total += __expf(logits[expert] - largest);
   }
@@ -29,31 +30,37 @@ __device__ inline float softmax_score(const ExpertWeights& experts, const float*
 template <int kPerLane>
 __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* logits) {
   const int lane = threadIdx.x % kWarpSize;
-  const auto merit = [&](int expert) {  // A softmax keeps the order of its logits.
-    return experts.softmax ? logits[expert] : sigmoid(logits[expert]) + experts.selection_bias[expert];
-  };
+  float merits[kPerLane];
+  float biases[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {  // Without a branch, so that the loads travel together.
+    const int expert = min(lane * kPerLane + i, experts.routed - 1);
+    merits[i] = logits[expert];
+    biases[i] = experts.softmax ? 0.0F : experts.selection_bias[expert];
+  }
   uint32_t keys[kPerLane];  // 0 is an expert that is taken or does not exist.
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarpSize + lane;
-    keys[i] = expert < experts.routed ? max(ordered_key(merit(expert)), 1U) : 0;
+    if (!experts.softmax) merits[i] = sigmoid(merits[i]) + biases[i];  // A softmax keeps the order of its logits.
+    keys[i] = lane * kPerLane + i < experts.routed ? max(ordered_key(merits[i]), 1U) : 0;
   }
 
   Pick pick{experts.routed, 0.0F};
+#pragma unroll 2
   for (int round = 0; round < experts.active; ++round) {
-    uint32_t best_key = 0;
-    int best = 0;
+    uint32_t best = 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (keys[i] > best_key) best_key = keys[i], best = i * kWarpSize + lane;
-    }
-    const bool has_largest = best_key == __reduce_max_sync(kAllLanes, best_key);
-    const int winner = __reduce_min_sync(kAllLanes, has_largest ? best : kMaxExperts);
+    for (int i = 0; i < kPerLane; ++i) best = max(best, keys[i]);
+    uint32_t places = 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWarpSize + lane == winner) keys[i] = 0;
-    }
-    if (lane == round) pick.expert = winner;
+    for (int i = 0; i < kPerLane; ++i) places |= keys[i] == best ? 1U << i : 0;
+    // Lanes hold ascending runs of experts, so on a tie the first place of the first lane wins.
+    const int place = __ffs(places) - 1;
+    const int winner = __ffs(__ballot_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best))) - 1;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) keys[i] = lane == winner && i == place ? 0 : keys[i];
+    const int expert = __shfl_sync(kAllLanes, lane * kPerLane + place, winner);
+    if (lane == round) pick.expert = expert;
   }
 
   const bool is_routed = lane < experts.active;

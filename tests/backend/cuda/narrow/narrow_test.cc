@@ -73,7 +73,7 @@ class NarrowTest : public testing::TestWithParam<WeightFormat> {
     Tokens terms;
     for (int token = 0; token < kMaxTokens; ++token) terms.push_back(term(token));
 
-    for (const auto& [live, padded] : {std::pair{0, 4}, {1, 1}, {3, 8}, {9, 10}, {16, 16}}) {
+    for (const auto& [live, padded] : {std::pair{0, 4}, {1, 1}, {3, 8}, {5, 6}, {8, 8}}) {
       SCOPED_TRACE(testing::Message() << live << " live tokens of " << padded << ", hidden " << hidden);
       const NarrowStream::Shape shape{hidden, 1};
       const DeviceArray<int> count(std::vector{live});

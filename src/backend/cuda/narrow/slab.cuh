@@ -1,0 +1,99 @@
+// Sixteen rows of a matrix, or a segment of their columns, in shared memory; and their product with eight tokens.
+//
+// The weights are the long side of the tensor-core tile. A dot product does not care about the order of its terms, so
+// each thread takes consecutive weights and the matching activations, and the matrix needs no special layout.
+#pragma once
+
+#include "backend/cuda/narrow/decoder.cuh"
+#include "backend/cuda/narrow/kernels.h"
+#include "backend/cuda/runtime/math.cuh"
+
+namespace headrace::cuda::narrow {
+
+inline constexpr int kTilePairs = 8;  // A tile holds the first rows of its pairs, and then their second rows.
+inline constexpr int kTileRows = 2 * kTilePairs;
+
+inline constexpr int kPieceBytes = 16;              // What a thread reads at once.
+inline constexpr int kSpanBytes = 4 * kPieceBytes;  // What four lanes read of one row.
+inline constexpr int kStepSpans = 2;                // A step is at most one scale block wide.
+inline constexpr int kStepBytes = kStepSpans * kSpanBytes;
+inline constexpr int kWarpSteps = 3;  // Fewer would be lost among a warp's other instructions; more need registers.
+
+// A slab's rows each have one span too many. That puts the two rows that a quarter warp reads in different banks.
+// Columns past the matrix's end are zero.
+class Slab {
+ public:
+  HEADRACE_PORTABLE static int row_bytes(int steps) { return steps * kStepBytes + kSpanBytes; }
+  HEADRACE_PORTABLE static int bytes(int steps) { return kTileRows * row_bytes(steps); }
+
+  __device__ Slab(std::byte* data, int steps) : data_(data), row_bytes_(row_bytes(steps)) {}
+
+  __device__ std::byte* row(int index) const { return data_ + index * row_bytes_; }
+
+ private:
+  std::byte* data_;
+  int row_bytes_;
+};
+
+// One warp's activations for its steps. Lanes 4t to 4t + 3 hold those of token t.
+template <WeightFormat kFormat>
+class Slice {
+  using Format = Decoder<kFormat>;
+  static constexpr int kSpanColumns = 4 * Format::kPieceValues;
+  static constexpr int kSpans = kWarpSteps * kStepSpans;
+  static constexpr int kLoads = Format::kPieceValues / 8;
+
+ public:
+  // Takes the steps from `first_step` on of a token's `columns` values. Past their end it repeats the last span.
+  __device__ Slice(const bf16* values, int columns, int first_step) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const unsigned column = min((first_step * kStepSpans + span) * kSpanColumns, columns - kSpanColumns);
+      const auto* source = reinterpret_cast<const uint4*>(values + threadIdx.x % 4 * Format::kPieceValues + column);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) values_[span][i] = source[i];
+    }
+  }
+
+  // Adds the product with up to `steps` of the slab's steps, from `first_step` on, to the sums of pair lane / 4 for
+  // token 2 * (lane % 4) and the next one. For each step, `scales` has that of the first rows and that of the second
+  // rows.
+  __device__ void multiply(const Slab& slab, int first_step, int steps, const float2* scales, float2 (&sums)[2]) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const auto pieces = [&](int row) {
+      return reinterpret_cast<const uint4*>(slab.row(row) + first_step * kStepBytes) + lane % 4;
+    };
+    const uint4* first = pieces(lane / 4);
+    const uint4* second = pieces(kTilePairs + lane / 4);
+#pragma unroll
+    for (int step = 0; step < kWarpSteps; ++step) {
+      if (step >= steps) break;
+      float block[4] = {};
+#pragma unroll
+      for (int span = step * kStepSpans; span < (step + 1) * kStepSpans; ++span) {
+        multiply_span(block, first[4 * span], second[4 * span], values_[span]);
+      }
+      const float2 scale = Format::kHasScales ? scales[first_step + step] : float2{1, 1};
+#pragma unroll
+      for (int token = 0; token < 2; ++token) {
+        sums[token].x += scale.x * Format::kWideningFactor * block[token];
+        sums[token].y += scale.y * Format::kWideningFactor * block[2 + token];
+      }
+    }
+  }
+
+ private:
+  __device__ static void multiply_span(float (&sums)[4], uint4 first, uint4 second, const uint4 (&values)[kLoads]) {
+#pragma unroll
+    for (int quad = 0; quad < Format::kPieceValues / 4; ++quad) {
+      const uint2 upper = Format::widen(first, quad);
+      const uint2 lower = Format::widen(second, quad);
+      const uint4& pairs = values[quad / 2];
+      mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, quad % 2 ? pairs.z : pairs.x, quad % 2 ? pairs.w : pairs.y);
+    }
+  }
+
+  uint4 values_[kSpans][kLoads];
+};
+
+}  // namespace headrace::cuda::narrow
