@@ -66,10 +66,7 @@ Job read_chat_completion(const Field& body, std::string_view request_id_header, 
                         .top_logprobs = read_top_logprobs(body),
                         .starts_text = !body["continue_final_message"].flag(false)},
                        model);
-  const auto request = std::make_shared<const Request>(std::move(valid.request));
-  return {.request = request,
-          .generations = std::move(valid.generations),
-          .writer = std::make_shared<ChatWriter>(request, model, read_request_id(body, request_id_header))};
+  return make_job<ChatWriter>(std::move(valid), model, read_request_id(body, request_id_header));
 }
 
 }  // namespace headrace

@@ -74,10 +74,7 @@ Job read_completion(const Field& body, std::string_view request_id_header, const
                                          .top_logprobs = body["logprobs"].integer(0, kMaxTopLogprobs),
                                          .echo = body["echo"].flag(false)},
                                         model);
-  const auto request = std::make_shared<const Request>(std::move(valid.request));
-  return {.request = request,
-          .generations = std::move(valid.generations),
-          .writer = std::make_shared<CompletionWriter>(request, model, read_request_id(body, request_id_header))};
+  return make_job<CompletionWriter>(std::move(valid), model, read_request_id(body, request_id_header));
 }
 
 }  // namespace headrace

@@ -1,11 +1,13 @@
 // What completions and chat completions have in common.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "server/field.h"
 #include "server/json_writer.h"
@@ -55,6 +57,14 @@ class OpenAiWriter : public ReplyWriter {
   const char* object_;
   int64_t created_;
 };
+
+template <std::derived_from<OpenAiWriter> Writer>
+Job make_job(ValidRequest valid, const ServedModel& model, const std::string& id) {
+  const auto request = std::make_shared<const Request>(std::move(valid.request));
+  return {.request = request,
+          .generations = std::move(valid.generations),
+          .writer = std::make_shared<Writer>(request, model, id)};
+}
 
 // The dialects. They tokenise, so keep them off the network thread. They throw a RequestError.
 Job read_completion(const Field& body, std::string_view request_id_header, const ServedModel& model);
