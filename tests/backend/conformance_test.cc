@@ -18,7 +18,7 @@ namespace {
 
 using delta_rule::kRingTokens;
 
-constexpr int kLanes = 20;  // Beyond the 16 tokens at which the GPU changes kernels.
+constexpr int kLanes = 20;  // Well beyond the 8 tokens at which the GPU changes kernels.
 constexpr int kLastLane = kLanes - 1;
 constexpr int kTwoRings = 2 * kRingTokens + 1;  // Decoding steps that take a ring through two flushes.
 

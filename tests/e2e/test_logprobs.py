@@ -10,7 +10,7 @@ from layout import Role, tensors_of, text_config
 from oracle import Oracle
 from transformers import AutoModelForCausalLM
 
-# Around the convolution's window, the GPU's change of kernels at 16 tokens, and the edges of chunks and pages.
+# Around the convolution's window, the GPU's change of kernels at 8 tokens, and the edges of chunks and pages.
 EDGE_LENGTHS = [1, 2, 3, 4, 16, 17, 63, 64, 65, 127, 128, 129, 257]
 SEATS = 20  # Sequences of one page that the arena holds.
 STEP_TOKENS = 160

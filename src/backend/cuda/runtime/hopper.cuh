@@ -194,8 +194,4 @@ __device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Mba
       : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
 }  // namespace headrace::cuda
