@@ -1,5 +1,6 @@
 // The coarse blocks that every model is made of. Each reads the residual stream through its own norm and adds its
-// output to the stream. `name(x)` below is the product of that matrix and x, the normalised input.
+// output to the stream. `name(x)` below is the product of that matrix and x, the normalised input. Each
+// matrix has its own format: a checkpoint may quantise only some of those that read x.
 #pragma once
 
 #include <optional>
@@ -66,23 +67,36 @@ struct DeltaRule {
   int64_t state_values() const { return int64_t{heads} * kHeadSize * kHeadSize; }
 };
 
-// Multi-head latent attention without positions:
+// Multi-head latent attention:
 //
+//   q = query(x),   or query(query_latent.norm(query_latent.down(x)))
 //   c | r = compress(x);   c = latent_norm(c);   k_h | v_h = expand(c), head after head
-//   result = output(causal softmax(scale * query(x)_h . (k_h | r)) applied to v_h)
+//   o_h = causal softmax(scale * q_h . (k_h | r)) applied to v_h
+//   result = output(o),   or output(o * sigmoid(gate(x)))
+//
+// With frequencies, r (before it is cached) and the last kSharedKeySize channels of each q_h are rotated: their
+// channels i and i + kSharedKeySize / 2 turn by the angle position * frequencies[i].
 struct LatentAttention {
   static constexpr int kLatentSize = 512;
   static constexpr int kSharedKeySize = 64;  // r, the part of the key that all heads share.
   static constexpr int kHeadSize = 128;      // Of k_h and of v_h.
 
+  struct QueryLatent {
+    Weight down;   // [rank, hidden]
+    RmsNorm norm;  // [rank]
+  };
+
   RmsNorm norm;
   int heads = 0;
   float scale = 0;
-  Weight query;         // [heads * (kHeadSize + kSharedKeySize), hidden]
+  Weight query;         // [heads * (kHeadSize + kSharedKeySize), hidden or rank]
   Weight compress;      // [kLatentSize + kSharedKeySize, hidden]
   RmsNorm latent_norm;  // [kLatentSize]
   Weight expand;        // [heads * 2 * kHeadSize, kLatentSize], never quantised
   Weight output;        // [hidden, heads * kHeadSize]
+  std::optional<QueryLatent> query_latent = {};
+  std::optional<Weight> gate = {};      // [heads * kHeadSize, hidden]
+  std::vector<float> frequencies = {};  // None, or kSharedKeySize / 2.
 
   // Each token caches c | r.
   static constexpr int cached_values() { return kLatentSize + kSharedKeySize; }
@@ -92,6 +106,12 @@ struct LatentAttention {
 // frequencies, channels i and i + n turn by the angle position * frequencies[i], and those from 2n on stay as they are.
 // With a gate, the heads' results are multiplied by sigmoid(gate(x)) before `output`.
 struct GroupedAttention {
+  // Multiplies the query at `position`, counted from 0, by 1 + gain * ln(1 + floor((position + 1) / interval)).
+  struct Temperature {
+    int interval = 0;
+    float gain = 0;
+  };
+
   RmsNorm norm;
   int heads = 0;
   int kv_heads = 0;
@@ -101,17 +121,28 @@ struct GroupedAttention {
   Weight key, value;           // [kv_heads * head_size, hidden]
   std::optional<Weight> gate;  // [heads * head_size, hidden]
   std::optional<RmsNorm> query_norm, key_norm;
-  std::vector<float> frequencies;  // At most head_size / 2.
+  std::vector<float> frequencies;  // From none to head_size / 2.
   Weight output;                   // [hidden, heads * head_size]
+  int chunk = 0;  // If not 0, position t attends to s <= t only if s / chunk == t / chunk. The same in a model's blocks
+                  // that have one.
+  std::optional<Temperature> temperature = {};
 
   // Each token caches the keys and values of its KV heads.
   int cached_values() const { return 2 * kv_heads * head_size; }
 };
 
-// down(silu(gate(x)) * up(x))
+// Takes the place of silu(g) * u, in fp32:   gate_limit * tanh(g / gate_limit) * sigmoid(g) * up_limit * tanh(u /
+// up_limit)
+struct Situ {
+  float gate_limit = 0;
+  float up_limit = 0;
+};
+
+// down(silu(gate(x)) * up(x)). The three have one format.
 struct GatedMlp {
   Weight gate, up;  // [width, hidden]
   Weight down;      // [hidden, width]
+  std::optional<Situ> situ = {};
 };
 
 struct FeedForward {
@@ -122,21 +153,56 @@ struct FeedForward {
 // A mixture of experts:
 //
 //   s = scoring(router(x)) in fp32;   picked = the `active` largest of s + selection_bias, lower index first on a tie
-//   result = sum over picked of scale * s_e / (renormalize ? sum of picked s + 1e-20 : 1) * routed_e(x)
-//            + sigmoid(shared_gate(x)) * shared(x)
+//   w_e = scale * s_e / (renormalize ? sum of picked s + 1e-20 : 1)
+//   u = x,   or latent.down(x)
+//   m = sum over the picked experts that are held of w_e * routed_e(u),   or with scales_input of routed_e(w_e * u)
+//   result = (m,   or latent.up(latent.norm(m)))  +  sigmoid(shared_gate(x)) * shared(x)
+//
+// kSigmoid without a selection_bias picks by router(x) itself, which does not saturate. With groups, the experts form
+// that many equal runs, each worth the sum of its two largest s + selection_bias, and only experts of the best
+// `active_groups` can be picked, again lower index first on a tie.
 struct Experts {
   enum class Scoring : uint8_t { kSigmoid, kSoftmax };
 
+  static constexpr int kNotHeld = -1;
+
+  // The routed experts work on `rank` channels in place of `hidden`.
+  struct Latent {
+    Weight down;   // [rank, hidden]
+    RmsNorm norm;  // [rank]
+    Weight up;     // [hidden, rank]
+  };
+
   RmsNorm norm;
-  Weight router;  // [routed.size(), hidden], never quantised
+  Weight router;  // [count(), hidden], never quantised
   Scoring scoring = Scoring::kSigmoid;
-  std::optional<Weight> selection_bias;  // [routed.size()], only with kSigmoid
+  std::optional<Weight> selection_bias;  // [count()], only with kSigmoid
   int active = 0;
   float scale = 1;
   bool renormalize = true;
-  std::vector<GatedMlp> routed;
-  std::optional<GatedMlp> shared;     // As wide as a routed expert.
+  std::vector<GatedMlp> routed;       // Those that are held: at least one, all of one shape, format and activation.
+  std::optional<GatedMlp> shared;     // With the same activation, but of any width and format.
   std::optional<Weight> shared_gate;  // [1, hidden], never quantised. Without it, the shared expert has weight 1.
+  int groups = 1;                     // Above 1 only with a selection_bias, and with two experts or more in each.
+  int active_groups = 1;
+  bool scales_input = false;
+  std::optional<Latent> latent = {};
+  std::vector<int> expert_map = {};  // Each expert's index in `routed`, or kNotHeld. If empty, all are held, in order.
+
+  int count() const { return router.rows; }
+  int held_index(int expert) const { return expert_map.empty() ? expert : expert_map[expert]; }
+};
+
+// Attention residuals. Each token has a list of saved vectors, at first empty, beside its stream p. A block, or the
+// logits, reads a mix of them in place of p, and still adds its output to p. All of it is in fp32:
+//
+//   sources = the saved vectors, and then p
+//   x = sum over j of softmax(score . norm(source))_j * source_j
+//   if `saves`, after x is formed:   append p to the saved vectors;   p = 0
+struct ResidualMix {
+  RmsNorm norm;
+  Weight score;  // A vector [hidden]
+  bool saves = false;
 };
 
 // Ends the residual stream.

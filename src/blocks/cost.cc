@@ -62,9 +62,7 @@ double decode_bytes(const Model& model, int streams, int context, double distinc
 
 PrefillFlops prefill_flops(const Model& model, int tokens) {
   const auto all_values = [](const Weight& weight) { return weight.size(); };
-  const auto fp8_values = [](const Weight& weight) {
-    return weight.format == WeightFormat::kFp8Block ? weight.size() : 0;
-  };
+  const auto fp8_values = [](const Weight& weight) { return is_fp8(weight.format) ? weight.size() : 0; };
   PrefillFlops flops{.bf16 = 2 * static_cast<double>(model.logits.head.size())};  // Only the last token is scored.
   for (const Block& block : model.blocks) {
     const int active = is_experts(block) ? std::get<Experts>(block).active : 0;
@@ -84,7 +82,7 @@ double expected_distinct_experts(const Model& model, int tokens) {
   if (block == model.blocks.end()) return 0;
   const auto& experts = std::get<Experts>(*block);
   const auto count = static_cast<double>(experts.routed.size());
-  return count * (1 - std::pow(1 - experts.active / count, tokens));
+  return count * (1 - std::pow(1 - 1.0 * experts.active / experts.count(), tokens));
 }
 
 }  // namespace headrace

@@ -19,7 +19,11 @@ WeightList list_weights(const DeltaRule& block) {
 }
 
 WeightList list_weights(const LatentAttention& block) {
-  return {&block.norm.weight, &block.query, &block.compress, &block.latent_norm.weight, &block.expand, &block.output};
+  WeightList list = {&block.norm.weight,        &block.query,  &block.compress,
+                     &block.latent_norm.weight, &block.expand, &block.output};
+  if (block.query_latent) append(list, {&block.query_latent->down, &block.query_latent->norm.weight});
+  if (block.gate) list.push_back(&*block.gate);
+  return list;
 }
 
 WeightList list_weights(const GroupedAttention& block) {
@@ -40,6 +44,7 @@ WeightList list_weights(const Experts& block) {
   WeightList list = {&block.norm.weight, &block.router};
   if (block.selection_bias) list.push_back(&*block.selection_bias);
   if (block.shared_gate) list.push_back(&*block.shared_gate);
+  if (block.latent) append(list, {&block.latent->down, &block.latent->norm.weight, &block.latent->up});
   for (const GatedMlp& expert : block.routed) append(list, weights_of(expert));
   if (block.shared) append(list, weights_of(*block.shared));
   return list;
@@ -57,14 +62,12 @@ WeightList weights_of(const Model& model) {
   WeightList list = {&model.embedding.table, &model.logits.norm.weight};
   if (model.logits.head.name != model.embedding.table.name) list.push_back(&model.logits.head);
   for (const Block& block : model.blocks) append(list, weights_of(block));
+  for (const ResidualMix& mix : model.mixes) append(list, {&mix.norm.weight, &mix.score});
   return list;
 }
 
 int64_t resident_bytes(const Weight& weight) {
-  const int64_t values = weight.size() * size_of(weight.format);
-  if (weight.format != WeightFormat::kFp8Block) return values;
-  const int64_t scales = int64_t{ceil_div(weight.rows, kScaleBlock)} * ceil_div(weight.cols, kScaleBlock);
-  return values + scales * size_of(DType::kFloat32);
+  return code_bytes(weight.format, weight.size()) + scale_bytes(weight.format, weight.rows, weight.cols);
 }
 
 }  // namespace headrace

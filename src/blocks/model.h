@@ -21,6 +21,7 @@ struct Model {
   Embedding embedding;
   std::vector<Block> blocks;
   Logits logits;
+  std::vector<ResidualMix> mixes = {};  // None, or one before each block and a last one before the logits.
 };
 
 }  // namespace headrace

@@ -32,9 +32,7 @@ std::vector<Weight> split_rows(const Weight& whole, const std::vector<int>& size
     part.name += fmt::format("[{}]", parts.size() - 1);
     part.rows = whole.rows / group_rows * size;
     if (auto* stored = std::get_if<StoredValues>(&part.values)) {
-      stored->data += first_row * whole.cols * size_of(stored->dtype);
-      stored->run = int64_t{size} * whole.cols;
-      stored->stride = int64_t{group_rows} * whole.cols;
+      stored->order = {.first = stored->order.first + static_cast<int>(first_row), .run = size, .stride = group_rows};
     } else {
       std::get<RandomValues>(part.values).seed = seed_of(part.name);
     }

@@ -37,9 +37,10 @@ TEST(ReadFloats, WidensEveryStoredType) {
 TEST(ReadFloats, GathersInterleavedRunsAndAddsTheOffset) {
   const std::array<float, 8> stored = {0, 1, -1, 2, 3, -1, 4, 5};
   Weight weight;
-  weight.rows = 1;
-  weight.cols = 6;
-  weight.values = StoredValues{DType::kFloat32, reinterpret_cast<const std::byte*>(stored.data()), 2, 3, 10};
+  weight.rows = 6;
+  weight.cols = 1;
+  weight.values =
+      StoredValues{DType::kFloat32, reinterpret_cast<const std::byte*>(stored.data()), {.run = 2, .stride = 3}, 0, 10};
   std::array<float, 4> floats{};
   read_floats(weight, 1, 4, floats.data());
   EXPECT_THAT(floats, ElementsAre(11, 12, 13, 14));
