@@ -27,11 +27,6 @@ bool is_quantized(const Model& model) {
       model.blocks, [&](const Block& block) { return std::visit(output_format, block) == WeightFormat::kFp8Block; });
 }
 
-// The longest sequence that this many pages hold.
-int64_t tokens_in(int64_t pages, const CacheLayout& layout) {
-  return std::max<int64_t>(pages - layout.state_pages, 0) * layout.page_tokens;
-}
-
 int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) {
   return std::max<int64_t>(budget.available_bytes - budget.weight_bytes - budget.scratch_bytes, 0) / layout.page_bytes;
 }
@@ -42,7 +37,7 @@ int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) 
   const int64_t needed = budget.weight_bytes + budget.scratch_bytes + cache_bytes;
   const int64_t shortfall = needed - budget.available_bytes;
   const int64_t fitting_pages = affordable_pages(budget, layout);
-  const int64_t fitting_tokens = tokens_in(fitting_pages, layout);
+  const int64_t fitting_tokens = layout.tokens_in(fitting_pages);
 
   std::vector<std::string> remedies;
   if (!is_quantized(model) && shortfall < budget.weight_bytes) remedies.emplace_back("--quantization fp8");
@@ -90,16 +85,32 @@ Capacity plan_capacity(const Model& model, const BackendOptions& options, const 
   return {.device_name = budget.device_name,
           .layout = layout,
           .pages = pages,
-          .max_model_len = static_cast<int>(std::min<int64_t>(longest, tokens_in(pages, layout))),
+          .max_model_len = static_cast<int>(std::min<int64_t>(longest, layout.tokens_in(pages))),
           .weight_bytes = budget.weight_bytes,
           .scratch_bytes = budget.scratch_bytes};
+}
+
+void check_pages(const Row& row, const CacheLayout& layout) {
+  invariant(std::ssize(row.kv_pages) * layout.page_tokens >= row.position + row.token_count(),
+            "a row has its KV pages");
+  invariant(std::ssize(row.write_state) == layout.state_pages &&
+                (row.read_state.empty() || row.read_state.size() == row.write_state.size()),
+            "a row has a whole state slot");
+  if (!layout.chunks) return;
+  invariant(row.token_count() <= layout.chunks->room_at(row.position), "a row lies within one chunk");
+  invariant(std::ssize(row.chunk_pages) >= layout.chunks->pages_for(row.position, row.token_count()),
+            "a row has its chunk pages");
 }
 
 std::vector<Page> fresh_pages(Step step, const CacheLayout& layout) {
   std::vector<Page> fresh;
   for (const Row& row : step) {
-    const int end = ceil_div(row.position + row.token_count(), layout.page_tokens);
-    for (int page = ceil_div(row.position, layout.page_tokens); page < end; ++page) fresh.push_back(row.kv_pages[page]);
+    const auto add_started = [&](std::span<const Page> pages, int first, int page_tokens) {
+      const int end = ceil_div(first + row.token_count(), page_tokens);
+      for (int page = ceil_div(first, page_tokens); page < end; ++page) fresh.push_back(pages[page]);
+    };
+    add_started(row.kv_pages, row.position, layout.page_tokens);
+    if (layout.chunks) add_started(row.chunk_pages, layout.chunks->offset_of(row.position), layout.chunks->page_tokens);
     for (const Page page : row.write_state) {
       if (std::ranges::find(row.read_state, page) == row.read_state.end()) fresh.push_back(page);
     }

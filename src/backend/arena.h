@@ -21,7 +21,11 @@ struct MemoryBudget {
 // does not fit, throws a SetupError that says how much memory it needs and which flags would help.
 Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget);
 
-// The pages whose contents before `step` mean nothing: KV pages that it starts, and states that it writes unread.
+// A row's lists of pages must be long enough, and it must lie within one chunk.
+void check_pages(const Row& row, const CacheLayout& layout);
+
+// The pages whose contents before `step` mean nothing: those whose first token it writes, and states that it writes
+// unread.
 std::vector<Page> fresh_pages(Step step, const CacheLayout& layout);
 
 }  // namespace headrace

@@ -25,6 +25,7 @@ struct Row {
   std::span<const Token> tokens;  // Empty when decoding.
 
   std::span<const Page> kv_pages;     // Enough for position + token_count() tokens.
+  std::span<const Page> chunk_pages;  // Likewise, from the start of the row's chunk. A row lies within one chunk.
   std::span<const Page> read_state;   // Empty if the row starts from a zero state.
   std::span<const Page> write_state;  // Usually the same slot.
 

@@ -37,4 +37,8 @@ PageList::~PageList() {
   for (const Page page : pages_) arena_.release(page);
 }
 
+void PageList::truncate(int count) {
+  for (; size() > count; pages_.pop_back()) arena_.release(pages_.back());
+}
+
 }  // namespace headrace

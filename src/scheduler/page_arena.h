@@ -42,6 +42,9 @@ class PageList {
   // Appends a page; the arena must have a free one.
   void grow() { pages_.push_back(arena_.allocate()); }
 
+  // Lets go of all pages but the first `count`.
+  void truncate(int count);
+
   int size() const { return static_cast<int>(pages_.size()); }
   std::span<const Page> pages() const { return pages_; }
 

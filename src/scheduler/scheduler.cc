@@ -29,7 +29,7 @@ void Scheduler::remove(SequenceId id) {
   waiting_.erase(id);
 }
 
-// A prefill takes all the budget that it can use, so only the youngest running sequence is ever part way through one.
+// A prefill that does not finish ends the step, so only the youngest running sequence is ever part way through one.
 // The order of age therefore puts the decoding rows first.
 Plan Scheduler::plan() {
   Plan plan;
@@ -40,10 +40,12 @@ Plan Scheduler::plan() {
   plan.rows.reserve(running_.size());
   int budget = step_tokens_;
   const auto add_row = [&](SequenceId id, Sequence& sequence) {
-    const Row& row = plan.rows.emplace_back(sequence.plan_row(budget));
-    budget -= row.token_count();
+    auto [row, closed_chunk] = sequence.plan_row(budget);
+    plan.rows.push_back(row);
+    budget = sequence.prefilling() ? 0 : budget - row.token_count();
     flight.push_back({.sequence = id,
                       .seat = sequence.seat(),
+                      .closed_chunk = std::move(closed_chunk),
                       .phase = row.phase,
                       .scored = static_cast<int>(row.scored.size()),
                       .drawn = row.draws ? 1 : 0,

@@ -3,9 +3,10 @@
 // Sequences are served oldest first. Each step gives every decoding sequence one token, and spends what is left of its
 // token budget on prefill chunks. A sequence starts only when a lane, a state slot and the pages for all its tokens are
 // free. When a decoding sequence needs a page and none is free, the youngest gives up its seat and is recomputed later,
-// so the oldest always advances.
+// so the oldest always advances. With chunked attention, a row ends where a chunk does, and that chunk's spare pages
+// are free again when the row has landed.
 //
-// Plans run ahead of results. Two rules make that safe: a step holds its rows' seats until it lands, and preemption
+// Plans run ahead of results. Two rules make that safe: a step holds its rows' pages until it lands, and preemption
 // waits until no step is in flight, so a result never reaches a sequence that has started over.
 #pragma once
 
@@ -88,6 +89,7 @@ class Scheduler {
   struct RowInFlight {
     SequenceId sequence;
     std::shared_ptr<const Seat> seat;
+    std::unique_ptr<const PageList> closed_chunk;
     Phase phase;
     int scored;
     int drawn;

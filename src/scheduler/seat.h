@@ -1,4 +1,4 @@
-// All that a running sequence holds in the back end: a lane, a state slot and KV pages.
+// All that a running sequence holds in the back end: a lane, a state slot, KV pages and chunk pages.
 #pragma once
 
 #include <cstdint>
@@ -45,21 +45,32 @@ class Seat {
   Seat& operator=(const Seat&) = delete;
   ~Seat();
 
-  // Grows to hold `tokens`, as far as pages are free, and says whether it now does.
-  bool make_room(int tokens);
+  // Grows to run `count` tokens from `position` on, as far as pages are free, and says whether it now can.
+  bool make_room(int position, int count);
+
+  // How many of `count` tokens from `position` on one row can run.
+  int row_length(int position, int count) const;
+
+  // If a chunk ends at `position`, returns its pages, for the step that completes it to hold. The seat keeps only those
+  // that the next `count` tokens need, and they overwrite them: steps run in order.
+  std::unique_ptr<const PageList> close_chunk(int position, int count);
 
   Lane lane() const { return lane_; }
   std::span<const Page> state() const { return state_.pages(); }
   std::span<const Page> kv_pages() const { return kv_.pages(); }
+  std::span<const Page> chunk_pages() const { return chunk_.pages(); }
 
  private:
   friend class SeatPool;
   explicit Seat(SeatPool& pool);
 
+  bool grow(PageList& list, int pages);
+
   SeatPool& pool_;
   Lane lane_;
   PageList state_;
   PageList kv_;
+  PageList chunk_;
 };
 
 }  // namespace headrace

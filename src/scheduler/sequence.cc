@@ -18,15 +18,17 @@ void Sequence::sit(std::shared_ptr<Seat> seat) {
   prefill_end_ = length();
 }
 
-Row Sequence::plan_row(int budget) {
+PlannedRow Sequence::plan_row(int budget) {
   Row row{.lane = seat_->lane(),
           .phase = prefilling() ? Phase::kPrefill : Phase::kDecode,
           .position = position_,
           .kv_pages = seat_->kv_pages(),
+          .chunk_pages = seat_->chunk_pages(),
           .write_state = seat_->state()};
   if (position_ > 0) row.read_state = seat_->state();
   if (row.phase == Phase::kPrefill) {
-    row.tokens = std::span(tokens_).subspan(position_, std::min(budget, prefill_end_ - position_));
+    const int count = seat_->row_length(position_, std::min(budget, prefill_end_ - position_));
+    row.tokens = std::span(tokens_).subspan(position_, count);
     if (prompt_logprobs_) plan_scores(row);
   }
   position_ += row.token_count();
@@ -35,7 +37,9 @@ Row Sequence::plan_row(int budget) {
     row.draws = true;
     row.top_logprobs = logprobs_;
   }
-  return row;
+  auto closed_chunk = seat_->close_chunk(position_, std::max(prefill_end_ - position_, 1));
+  if (closed_chunk) row.chunk_pages = closed_chunk->pages();
+  return {row, std::move(closed_chunk)};
 }
 
 void Sequence::plan_scores(Row& row) {

@@ -20,6 +20,11 @@ struct Demand {
   std::optional<int> prompt_logprobs;  // The same, for each token of the prompt but the first.
 };
 
+struct PlannedRow {
+  Row row;
+  std::unique_ptr<const PageList> closed_chunk;  // If the row completes a chunk. Its step must hold these pages.
+};
+
 // Planning runs ahead of results, so the counts here include rows that are still in flight, and the tokens do not.
 class Sequence {
  public:
@@ -35,17 +40,18 @@ class Sequence {
   void leave_seat() { seat_.reset(); }
   const std::shared_ptr<Seat>& seat() const { return seat_; }
 
+  bool prefilling() const { return position_ < prefill_end_; }
+
   // Whether the last row that it can need is planned.
   bool fully_planned() const { return !prefilling() && draws_left_ == 0; }
 
   // Takes the pages that its next row lacks, if they are free. A prefill has had all of its pages since it sat down.
-  bool make_room() { return fully_planned() || seat_->make_room(position_ + 1); }
+  bool make_room() { return fully_planned() || seat_->make_room(position_, 1); }
 
   // Plans its next row, of at most `budget` tokens. The row's spans last until the sequence next changes.
-  Row plan_row(int budget);
+  PlannedRow plan_row(int budget);
 
  private:
-  bool prefilling() const { return position_ < prefill_end_; }
   void plan_scores(Row& row);
 
   std::vector<Token> tokens_;

@@ -78,5 +78,37 @@ TEST_F(Arena, FreshPagesAreThoseARowStartsOrOverwrites) {
       ElementsAre(Page{2}));
 }
 
+TEST_F(Arena, AChunkStartsItsPagesAfresh) {
+  const CacheLayout chunked{.page_tokens = 8, .chunks = ChunkLayout{.tokens = 5, .page_tokens = 2}};
+  const std::vector<Page> kv = {Page{1}, Page{2}};
+  const std::vector<Page> chunk = {Page{5}, Page{6}, Page{7}};
+  const auto fresh = [&](int position) {
+    const Row row{.phase = Phase::kDecode, .position = position, .kv_pages = kv, .chunk_pages = chunk};
+    return fresh_pages({&row, 1}, chunked);
+  };
+  EXPECT_THAT(fresh(4), ElementsAre(Page{7}));
+  EXPECT_THAT(fresh(5), ElementsAre(Page{5}));
+  EXPECT_THAT(fresh(6), ElementsAre());
+  EXPECT_THAT(fresh(8), ElementsAre(Page{2}));
+}
+
+TEST_F(Arena, ChunkedBlocksFillPagesOfTheirOwnAndNeedOneChunk) {
+  const GroupedAttention whole{.kv_heads = 8, .head_size = 128};
+  GroupedAttention chunked = whole;
+  chunked.chunk = 8192;
+  model = {.max_positions = 1 << 20, .blocks = {chunked, chunked, whole, chunked}};
+  layout = lay_out_cache(model);
+  constexpr int64_t kBlockBytes = int64_t{64} * 2048 * 2;
+  EXPECT_EQ(layout.page_tokens, 192);
+  EXPECT_EQ(layout.page_bytes, 3 * kBlockBytes);
+  EXPECT_THAT(layout.kv_offsets, ElementsAre(0, kBlockBytes, 0, 2 * kBlockBytes));
+  EXPECT_EQ(plan_capacity(model, {}, room_for(4)).max_model_len, 192);
+  EXPECT_EQ(plan_capacity(model, {}, room_for(1000 + 8192 / 64)).max_model_len, 192'000);
+
+  chunked.chunk = 100;
+  model.blocks.emplace_back(chunked);
+  EXPECT_THAT(refusal({}, room_for(1000)), HasSubstr("both 8192 and 100"));
+}
+
 }  // namespace
 }  // namespace headrace::testing

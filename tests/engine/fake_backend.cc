@@ -73,13 +73,15 @@ Progress baseline(const Generation& generation) {
   return result;
 }
 
-FakeBackend::FakeBackend(const BackendOptions& options, int page_tokens, int state_pages)
+FakeBackend::FakeBackend(const BackendOptions& options, int page_tokens, int state_pages,
+                         std::optional<ChunkLayout> chunks)
     : options_(options),
-      capacity_{.layout = {.page_tokens = page_tokens, .state_pages = state_pages},
-                .pages = *options.pages,
-                .max_model_len = (*options.pages - state_pages) * page_tokens},
-      pages_(*options.pages, std::vector<uint64_t>(page_tokens, kLeftover)),
-      lanes_(options.max_num_seqs) {}
+      capacity_{.layout = {.page_tokens = page_tokens, .state_pages = state_pages, .chunks = chunks},
+                .pages = *options.pages},
+      pages_(*options.pages, std::vector<uint64_t>(std::max(page_tokens, chunks ? chunks->page_tokens : 0), kLeftover)),
+      lanes_(options.max_num_seqs) {
+  capacity_.max_model_len = static_cast<int>(capacity_.layout.tokens_in(capacity_.pages));
+}
 
 void FakeBackend::bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt,
                        std::span<const Token> output) {
@@ -100,9 +102,12 @@ void FakeBackend::launch(Step step) {
     EXPECT_TRUE(lanes.insert(row.lane).second) << "a lane has one row";
     EXPECT_GT(row.token_count(), 0);
     EXPECT_TRUE(row.phase == Phase::kPrefill || (row.draws && row.tokens.empty()));
+    if (const auto& chunks = capacity_.layout.chunks) {
+      EXPECT_LE(row.token_count(), chunks->room_at(row.position)) << "a row lies within one chunk";
+    }
     tokens += row.token_count();
-    queued.push_back(
-        {row, copy(row.tokens), copy(row.scored), copy(row.kv_pages), copy(row.read_state), copy(row.write_state)});
+    queued.push_back({row, copy(row.tokens), copy(row.scored), copy(row.kv_pages), copy(row.chunk_pages),
+                      copy(row.read_state), copy(row.write_state)});
   }
   EXPECT_LE(tokens, options_.max_num_batched_tokens);
 }
@@ -110,15 +115,16 @@ void FakeBackend::launch(Step step) {
 // No page may belong to two lanes among the steps in flight.
 void FakeBackend::check_ownership(Step step) const {
   std::map<Page, Lane> owners;
-  const auto claim = [&](Lane lane, std::span<const Page> kv_pages, std::span<const Page> state) {
-    for (const auto pages : {kv_pages, state}) {
+  const auto claim = [&](Lane lane, std::initializer_list<std::span<const Page>> lists) {
+    for (const auto pages : lists) {
       for (const Page page : pages) EXPECT_EQ(owners.emplace(page, lane).first->second, lane) << "page has two owners";
     }
   };
   for (const auto& earlier : queue_) {
-    for (const QueuedRow& queued : earlier) claim(queued.row.lane, queued.kv_pages, queued.write_state);
+    for (const QueuedRow& queued : earlier)
+      claim(queued.row.lane, {queued.kv_pages, queued.chunk_pages, queued.write_state});
   }
-  for (const Row& row : step) claim(row.lane, row.kv_pages, row.write_state);
+  for (const Row& row : step) claim(row.lane, {row.kv_pages, row.chunk_pages, row.write_state});
 }
 
 StepResult FakeBackend::collect() {
@@ -150,7 +156,7 @@ void FakeBackend::run(const QueuedRow& queued, StepResult& result) {
     lane.last_drawn = result.drawn.emplace_back(draw(contexts.back(), lane.history, row.top_logprobs)).token;
 }
 
-// Returns the hash of the tokens up to `position`, if the KV pages and every state page agree on it.
+// Returns the hash of the tokens up to `position`, if the KV pages, the chunk pages and every state page agree on it.
 uint64_t FakeBackend::advance(const QueuedRow& queued, int position, Token token) {
   ++tokens_run_;
   const int page_tokens = capacity_.layout.page_tokens;
@@ -159,7 +165,16 @@ uint64_t FakeBackend::advance(const QueuedRow& queued, int position, Token token
   };
   kv(position) = token;
   uint64_t context = 0;
-  for (int at = 0; at <= position; ++at) context = mix(context, kv(at));
+  const std::optional<ChunkLayout>& chunks = capacity_.layout.chunks;
+  for (int at = 0; at <= position; ++at) {
+    context = mix(context, kv(at));
+    if (!chunks || at < position - chunks->offset_of(position)) continue;
+    const int offset = chunks->offset_of(at);
+    uint64_t& cached =
+        pages_.at(index_of(queued.chunk_pages.at(offset / chunks->page_tokens)))[offset % chunks->page_tokens];
+    if (at == position) cached = context;
+    if (cached != context) context = kOverflow;
+  }
   EXPECT_EQ(std::ssize(queued.write_state), capacity_.layout.state_pages);
   for (const Page page : queued.write_state) {
     uint64_t& state = pages_.at(index_of(page))[0];

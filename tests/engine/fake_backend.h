@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,7 +24,7 @@ Progress baseline(const Generation& generation);
 // A step runs only when it is collected, as late as a device could run it. Breaches of the contract fail the test.
 class FakeBackend : public Backend {
  public:
-  FakeBackend(const BackendOptions& options, int page_tokens, int state_pages);
+  FakeBackend(const BackendOptions& options, int page_tokens, int state_pages, std::optional<ChunkLayout> chunks = {});
 
   const Capacity& capacity() const override { return capacity_; }
   void bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt, std::span<const Token> output) override;
@@ -46,7 +47,7 @@ class FakeBackend : public Backend {
   struct QueuedRow {
     Row row;
     std::vector<Token> tokens, scored;
-    std::vector<Page> kv_pages, read_state, write_state;
+    std::vector<Page> kv_pages, chunk_pages, read_state, write_state;
   };
 
   void check_ownership(Step step) const;

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Pool {
   int pages = 64;
   int page_tokens = 4;
   int state_pages = 2;
+  std::optional<ChunkLayout> chunks;
 };
 
 // A pipeline over the fake back end, stepped by hand. Between calls of step(), the look-ahead step is in flight.
@@ -25,7 +27,7 @@ class Rig {
  public:
   explicit Rig(const Pool& pool)
       : options_{.max_num_seqs = pool.lanes, .max_num_batched_tokens = pool.step_tokens, .pages = pool.pages},
-        backend_(options_, pool.page_tokens, pool.state_pages),
+        backend_(options_, pool.page_tokens, pool.state_pages, pool.chunks),
         pipeline_(backend_, options_) {}
 
   SequenceId add(const Generation& generation) {
@@ -110,6 +112,16 @@ TEST(Pipeline, ChunksOfEveryLengthGiveTheSameReplyBesideADecodingRow) {
   }
 }
 
+TEST(Pipeline, ASequenceOfManyAttentionChunksNeedsThePagesOfOne) {
+  for (int length = 1; length < 40; ++length) {
+    Rig rig({.pages = 10 + 3, .state_pages = 0, .chunks = ChunkLayout{.tokens = 7, .page_tokens = 3}});
+    ASSERT_EQ(rig.backend().capacity().max_model_len, 40);
+    rig.add(make_generation(length, 40 - length));
+    rig.finish();
+    EXPECT_EQ(rig.backend().tokens_run(), 39);
+  }
+}
+
 TEST(Pipeline, AStopTokenEndsTheReplyAtEveryPositionAndWinsOverTheLength) {
   Generation generation = make_generation(3, 6);
   const std::vector<ScoredToken> tokens = baseline(generation).tokens;
@@ -179,7 +191,7 @@ TEST(Pipeline, CancellingAtAnyStepDisturbsNoOtherSequence) {
 
 TEST(Pipeline, RandomWorkloadsOnTinyPoolsEqualTheirBaselines) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < 1000 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 1500 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
@@ -187,8 +199,13 @@ TEST(Pipeline, RandomWorkloadsOnTinyPoolsEqualTheirBaselines) {
     pool.page_tokens = between(2, 5);
     pool.state_pages = between(0, 3);
     pool.pages = pool.state_pages + between(1, 24);
+    if (seed % 3 == 0) {
+      pool.chunks = {.tokens = between(1, 14), .page_tokens = between(2, 4)};
+      ++pool.pages;
+    }
     Rig rig(pool);
     const int longest = rig.backend().capacity().max_model_len;
+    if (longest < 2) continue;
     for (int count = 1; count <= 16; ++count) {
       const int length = between(1, between(1, longest - 1));
       Generation generation = make_generation(length, between(0, longest - length), between(0, 1000));

@@ -22,8 +22,8 @@ using testing::IsEmpty;
 // Pages hold four tokens, and a state slot is one page.
 class Rig {
  public:
-  Rig(int lanes, int step_tokens, int pages)
-      : scheduler({lanes, step_tokens, pages, {.page_tokens = 4, .state_pages = 1}}) {}
+  Rig(int lanes, int step_tokens, int pages, std::optional<ChunkLayout> chunks = {})
+      : scheduler({lanes, step_tokens, pages, {.page_tokens = 4, .state_pages = 1, .chunks = chunks}}) {}
 
   SequenceId add(int prompt_length, int max_tokens) {
     scheduler.add(SequenceId{next_id_}, {.prompt = std::vector<Token>(prompt_length), .max_tokens = max_tokens});
@@ -141,6 +141,32 @@ TEST(Scheduler, ASeatIsHeldUntilItsLastStepLands) {
   }
   EXPECT_THAT(rig.step(), ElementsAre("prefill 0+3"));
   EXPECT_TRUE(rig.scheduler.idle());
+}
+
+constexpr ChunkLayout kChunksOfThreePages{.tokens = 6, .page_tokens = 2};
+
+TEST(Scheduler, APrefillThatStopsAtTheEdgeOfAnAttentionChunkEndsTheStep) {
+  Rig rig(4, 100, 100, kChunksOfThreePages);
+  rig.add(6, 9);
+  rig.add(13, 9);
+  rig.add(1, 9);
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+6", "prefill 0+6"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 6", "prefill 6+6"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 7", "prefill 12+1", "prefill 0+1"));
+}
+
+TEST(Scheduler, AChunksSparePagesAreFreeOnceItsLastStepLands) {
+  Rig rig(4, 100, 1 + 2 + 3 + 1, kChunksOfThreePages);
+  rig.add(5, 3);
+  rig.add(1, 1);
+  EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+5"));
+  EXPECT_THAT(rig.plan(), ElementsAre("decode 5"));
+  rig.land();
+  EXPECT_THAT(rig.plan(), ElementsAre("decode 6"));
+  EXPECT_EQ(rig.scheduler.used_pages(), 1 + 2 + 3);
+  rig.land();
+  EXPECT_EQ(rig.scheduler.used_pages(), 1 + 2 + 1);
+  EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+1"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/arena.h"
 #include "core/error.h"
 
 namespace headrace::cuda {
@@ -18,8 +19,9 @@ void upload_range(void* device, const void* first, const void* last, cudaStream_
 
 }  // namespace
 
-StepGeometry::StepGeometry(const StepLimits& step_limits, const CacheLayout& layout, int vocabulary_size)
+StepGeometry::StepGeometry(const StepLimits& step_limits, CacheLayout cache_layout, int vocabulary_size)
     : limits(step_limits),
+      layout(std::move(cache_layout)),
       max_pages(limits.rows * static_cast<int>(layout.pages_for(limits.context) + layout.state_pages)),
       tile_tasks(std::max(limits.rows, kMinTileTasks)),
       vocabulary(vocabulary_size) {}
@@ -68,6 +70,7 @@ StepShape StepBuffer::upload(Step step, const StepArrays& device, cudaStream_t s
 void StepBuffer::describe_rows(Step step, StepShape& shape) {
   const StepLimits& limits = geometry_.limits;
   invariant(std::ssize(step) <= limits.rows, "a step has at most max_num_seqs rows");
+  const std::optional<ChunkLayout>& chunks = geometry_.layout.chunks;
   page_count_ = 0;
   DeviceRow* described = host_.rows;
   for (const Row& row : step) {
@@ -76,6 +79,7 @@ void StepBuffer::describe_rows(Step step, StepShape& shape) {
     invariant(row.position + row.token_count() <= limits.context, "a row fits the context");
     invariant(std::ranges::all_of(row.tokens, [&](Token token) { return token >= 0 && token < geometry_.vocabulary; }),
               "tokens are in the vocabulary");
+    check_pages(row, geometry_.layout);
 
     *described++ = {.first_token = shape.tokens,
                     .token_count = row.token_count(),
@@ -83,7 +87,9 @@ void StepBuffer::describe_rows(Step step, StepShape& shape) {
                     .lane = row.lane,
                     .kv_pages = append_pages(row.kv_pages),
                     .read_state = row.read_state.empty() ? DeviceRow::kNoState : append_pages(row.read_state),
-                    .write_state = append_pages(row.write_state)};
+                    .write_state = append_pages(row.write_state),
+                    .chunk_pages = append_pages(row.chunk_pages),
+                    .chunk_position = chunks ? chunks->offset_of(row.position) : 0};
     std::ranges::copy(row.tokens, host_.tokens + shape.tokens);
     shape.tokens += row.token_count();
     ++(row.phase == Phase::kDecode ? shape.decode_rows : shape.prefill_rows);

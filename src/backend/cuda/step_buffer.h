@@ -37,11 +37,12 @@ struct StepArrays {
 // The sizes from which StepArrays are laid out.
 struct StepGeometry {
   StepLimits limits;
+  CacheLayout layout;
   int max_pages = 0;  // In all the lists of a step.
   int tile_tasks = 0;
   int vocabulary = 0;
 
-  StepGeometry(const StepLimits& step_limits, const CacheLayout& layout, int vocabulary_size);
+  StepGeometry(const StepLimits& step_limits, CacheLayout cache_layout, int vocabulary_size);
 
   int max_tasks() const { return limits.rows + limits.tokens; }
   StepArrays carve(Carver& carver) const;
