@@ -96,6 +96,8 @@ int main(int argc, char** argv) {
   using namespace headrace::cuda;
   const std::string_view filter = argc > 1 ? argv[1] : "";
   measure_all(filter, "latent 32", LatentMixer(32));
+  measure_all(filter, "latent 12 gated", LatentMixer(12, kKimiK3));
+  measure_all(filter, "latent 64 rotary", LatentMixer(64, kKimiK2));
   measure_all(filter, "grouped 16:2x256", GroupedMixer({16, 2, 256}, kQwen3Next));
   measure_all(filter, "grouped 32:8x128", GroupedMixer({32, 8, 128}, kQwen3));
   measure_all(filter, "grouped 9:3x64", GroupedMixer({9, 3, 64}, kLlama));

@@ -12,17 +12,21 @@ namespace headrace::cuda {
 struct KvCache {
   Arena arena;
   int64_t offset = 0;  // Of this block's array in a page, in bytes.
+  // For grouped attention: tokens see only their chunk, which is in the rows' chunk pages. arena.page_tokens is theirs.
+  bool chunked = false;
 };
 
 struct LatentAttentionArgs {
   int heads = 0;
   float scale = 0;
   Norm latent_norm;
-  Matrix expand;  // BF16 [heads * 256][512]
+  Matrix expand;                       // BF16 [heads * 256][512]
+  const float* frequencies = nullptr;  // [32]. Without them nothing is rotated.
 
   KvCache cache;
-  PerToken<const bf16> queries;     // [heads][192]
+  PerToken<bf16> queries;           // [heads][192]. Prefill rotates them in place.
   PerToken<const bf16> compressed;  // [576], before the norm
+  PerToken<const bf16> gates;       // [heads][128], before the sigmoid. Without data there is no gate.
   PerToken<bf16> out;               // [heads][128]
   StepLimits limits;
   void* workspace = nullptr;  // Sized for `limits`, and undefined on entry.
@@ -46,6 +50,8 @@ struct GroupedAttentionArgs {
   Norm query_norm, key_norm;           // Each is skipped if it has no weight.
   const float* frequencies = nullptr;  // [rotary_pairs]
   int rotary_pairs = 0;                // A multiple of 8, and at most head_size / 2.
+  int temperature_interval = 0;        // With 0, queries have no temperature.
+  float temperature_gain = 0;
 
   KvCache cache;
   PerToken<const bf16> queries, keys, values;  // As projected.

@@ -43,10 +43,12 @@ struct Decode {
   Cache cache;
   TileMap<kWarpgroupRows, Cache::kKeySize> queries;  // A row for each head of each row.
   Rows rows;
+  bool chunked;
   Split split;
   float scale;
 
-  __device__ int strand_tiles_of(int row) const { return ceil_div(key_count(rows.rows[row]), kDecodeKeys); }
+  __device__ DeviceRow row_at(int row) const { return as_cached(rows.rows[row], chunked); }
+  __device__ int strand_tiles_of(int row) const { return ceil_div(key_count(row_at(row)), kDecodeKeys); }
 
   // Consecutive tiles of one strand.
   struct Part {
@@ -59,7 +61,7 @@ struct Decode {
   // Loads job number `n`. One thread calls it.
   __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Part& part, int share) const {
     const auto [row_index, strand_in_row, first_tile, tiles] = part;
-    const DeviceRow row = rows.rows[row_index];
+    const DeviceRow row = row_at(row_index);
     const int strand_tiles = strand_tiles_of(row_index);
     const int strand = row_index * split.row_strands() + strand_in_row;
     const StrandHeads heads = split.heads_of(strand_in_row);
@@ -190,14 +192,12 @@ __global__ void __launch_bounds__(Decode<Cache>::kThreads, 1)
 
 // `queries` is [rows][heads][kKeySize]. The results are left in `split`, for merge_parts().
 template <typename Cache>
-void launch_decode(const Cache& cache, const bf16* queries, const Rows& rows, const Split& split, float scale,
-                   cudaStream_t stream) {
+void launch_decode(const Cache& cache, const bf16* queries, const Rows& rows, bool chunked, const Split& split,
+                   float scale, cudaStream_t stream) {
   using Kernel = Decode<Cache>;
-  const Kernel decode{cache,
-                      {{queries, Cache::kKeySize}, rows.count * split.heads, Cache::kKeySize},
-                      rows,
-                      split,
-                      scale_in_base_two(scale)};
+  const Kernel decode{cache, {{queries, Cache::kKeySize}, rows.count * split.heads, Cache::kKeySize},
+                      rows,  chunked,
+                      split, scale_in_base_two(scale)};
   launch(decode_kernel<Cache>, {split.blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, stream, decode);
 }
 

@@ -1,10 +1,10 @@
 // Grouped-query attention. One kernel normalises, rotates and appends; then decoding and prefill both read the pages.
 #include <algorithm>
-#include <numbers>
 #include <type_traits>
 
 #include "backend/cuda/attention/decode.cuh"
 #include "backend/cuda/attention/prefill.cuh"
+#include "backend/cuda/attention/rotation.cuh"
 
 namespace headrace::cuda {
 namespace attention {
@@ -25,12 +25,10 @@ struct Workspace {
   }
 };
 
-// The cosine and the sine. Whole turns are removed in double precision, as fp32 would lose the angle's last digits.
-__device__ float2 rotation(int position, float frequency) {
-  const double turns = position * static_cast<double>(frequency) * (std::numbers::inv_pi / 2);
-  float2 result;
-  sincospif(2 * static_cast<float>(turns - rint(turns)), &result.y, &result.x);
-  return result;
+__device__ float temperature(const GroupedAttentionArgs& args, int position) {
+  if (args.temperature_interval == 0) return 1;
+  const int intervals = (position + 1) / args.temperature_interval;
+  return 1 + args.temperature_gain * __logf(static_cast<float>(1 + intervals));
 }
 
 // One of a token's heads: the queries come first, then the keys and the values.
@@ -39,13 +37,18 @@ struct Head {
   bf16* to = nullptr;
   Norm norm;
   bool rotates = false;
+  float factor = 1;
 };
 
-__device__ Head find_head(const GroupedAttentionArgs& args, int index, int token, bf16* queries, bf16* cached) {
+__device__ Head find_head(const GroupedAttentionArgs& args, int index, int token, int position, bf16* queries,
+                          bf16* cached) {
   const auto [heads, kv_heads, size] = args.shape;
   const int key = index - heads;
   const int value = key - kv_heads;
-  if (key < 0) return {args.queries[token] + index * size, queries + index * size, args.query_norm, true};
+  if (key < 0) {
+    return {args.queries[token] + index * size, queries + index * size, args.query_norm, true,
+            temperature(args, position)};
+  }
   if (value < 0) return {args.keys[token] + key * size, cached + key * size, args.key_norm, true};
   if (value < kv_heads) return {args.values[token] + value * size, cached + key * size};
   return {};
@@ -57,22 +60,23 @@ template <int kSize>
 __global__ void __launch_bounds__(kMostThreads)
     rotate_and_append_kernel(const GroupedAttentionArgs args, const Rows rows, const Workspace workspace) {
   constexpr int kLanes = kSize / (2 * kPieceValues);
-  __shared__ float2 rotations[kSize / 2];
+  __shared__ Rotation rotations[kSize / 2];
   let_next_kernel_start();
   const Place place = locate(rows.count, blockIdx.x, [&](int row) { return rows.rows[row].token_count; });
   if (place.row == rows.count) return wait_for_earlier_kernels();
-  const DeviceRow& row = rows.rows[place.row];
+  const DeviceRow row = as_cached(rows.rows[place.row], args.cache.chunked);
   const int token = row.first_token + place.offset;
-  const int position = row.position + place.offset;
-  bf16* cached = cached_token(args.cache, rows.pages + row.kv_pages, position, 2 * args.shape.kv_heads * kSize);
-  const Head head =
-      find_head(args, (blockIdx.y * blockDim.x + threadIdx.x) / kLanes, token, workspace.queries[token], cached);
+  const int position = rows.rows[place.row].position + place.offset;
+  bf16* cached =
+      cached_token(args.cache, rows.pages + row.kv_pages, row.position + place.offset, 2 * args.shape.kv_heads * kSize);
+  const Head head = find_head(args, (blockIdx.y * blockDim.x + threadIdx.x) / kLanes, token, position,
+                              workspace.queries[token], cached);
 
   const int pairs = args.rotary_pairs;
   const int pair = lane_index() % kLanes * kPieceValues;
   const int columns[] = {pair < pairs ? pair : pair + pairs, pair < pairs ? pair + pairs : pair + kSize / 2};
   const PieceNorm<kLanes> norm(head.norm, columns[0], columns[1]);
-  for (int i = threadIdx.x; i < pairs; i += blockDim.x) rotations[i] = rotation(position, args.frequencies[i]);
+  for (int i = threadIdx.x; i < pairs; i += blockDim.x) rotations[i] = Rotation::at(position, args.frequencies[i]);
   __syncthreads();
   wait_for_earlier_kernels();
 
@@ -81,16 +85,9 @@ __global__ void __launch_bounds__(kMostThreads)
   };
   Floats pieces[] = {load(columns[0]), load(columns[1])};
   norm.apply(pieces);
-  if (head.rotates && pair < pairs) {
-#pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) {
-      const float2 turn = rotations[pair + i];
-      const float x = pieces[0].values[i];
-      const float y = pieces[1].values[i];
-      pieces[0].values[i] = x * turn.x - y * turn.y;
-      pieces[1].values[i] = y * turn.x + x * turn.y;
-    }
-  }
+  if (head.rotates && pair < pairs) rotate(pieces, rotations + pair);
+  pieces[0].scale(head.factor);
+  pieces[1].scale(head.factor);
   if (head.from != nullptr) {
     store_piece(head.to + columns[0], pieces[0].rounded());
     store_piece(head.to + columns[1], pieces[1].rounded());
@@ -115,7 +112,6 @@ struct CachedHeads {
   static constexpr int kKeys = kDecodeKeys;
   static constexpr int kWarpgroups = 1;
   static constexpr int kStages = 512 / kSize;
-  static constexpr bool kMayGate = true;
   static constexpr bool kPacked = false;
 
   struct Stage {
@@ -182,8 +178,8 @@ void grouped_attention_decode(const GroupedAttentionArgs& args, const Rows& rows
   invariant(rows.count <= args.limits.rows, "the decoding rows are within the step's limits");
   dispatch(args, [&]<int kSize>(std::integral_constant<int, kSize>, const Workspace& workspace) {
     rotate_and_append<kSize>(args, rows, rows.count, workspace, stream);
-    launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, workspace.split,
-                  args.scale, stream);
+    launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, args.cache.chunked,
+                  workspace.split, args.scale, stream);
     merge_parts(workspace.split, rows, args.gates, args.out, stream);
   });
 }
@@ -194,7 +190,13 @@ void grouped_attention_prefill(const GroupedAttentionArgs& args, const Rows& row
   dispatch(args, [&]<int kSize>(std::integral_constant<int, kSize>, const Workspace& workspace) {
     rotate_and_append<kSize>(args, rows, count_tokens(rows, args.limits), workspace, stream);
     launch_prefill(CachedHeads<kSize>(args, CachePolicy::kNormal), workspace.queries,
-                   {{rows}, args.shape.heads, args.scale, args.gates, args.out, workspace.drawn_jobs}, stream);
+                   {{.rows = rows, .chunked = args.cache.chunked},
+                    args.shape.heads,
+                    args.scale,
+                    args.gates,
+                    args.out,
+                    workspace.drawn_jobs},
+                   stream);
   });
 }
 

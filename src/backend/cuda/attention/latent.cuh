@@ -1,7 +1,7 @@
 // What latent attention's decoding and prefill share.
 #pragma once
 
-#include "backend/cuda/attention/rows.cuh"
+#include "backend/cuda/attention/rotation.cuh"
 #include "blocks/blocks.h"
 
 namespace headrace::cuda::attention {
@@ -11,8 +11,36 @@ inline constexpr int kSharedKeySize = LatentAttention::kSharedKeySize;
 inline constexpr int kHeadSize = LatentAttention::kHeadSize;
 inline constexpr int kCachedValues = LatentAttention::cached_values();
 inline constexpr int kQuerySize = kHeadSize + kSharedKeySize;
+inline constexpr int kRotaryPairs = kSharedKeySize / 2;
 
 size_t latent_decode_workspace_bytes(int heads, const StepLimits& limits);
+
+// The channels of a key or a query that RoPE may turn, held by a warp. Each lane has one pair.
+class RotaryPart {
+ public:
+  static_assert(kRotaryPairs == kWarpSize);
+
+  RotaryPart() = default;
+  __device__ explicit RotaryPart(const bf16* from) : x_(from[lane_index()]), y_(from[kRotaryPairs + lane_index()]) {}
+
+  __device__ void rotate(const float* frequencies, int position) {
+    if (frequencies == nullptr) return;
+    float x = x_;
+    float y = y_;
+    Rotation::at(position, frequencies[lane_index()]).apply(x, y);
+    x_ = x;
+    y_ = y;
+  }
+
+  __device__ void store(bf16* to) const {
+    to[lane_index()] = x_;
+    to[kRotaryPairs + lane_index()] = y_;
+  }
+
+ private:
+  bf16 x_{};
+  bf16 y_{};
+};
 
 // One token's c | r, held by a warp.
 class Latent {
@@ -21,34 +49,31 @@ class Latent {
 
   __device__ static Normalizer normalizer(const Norm& norm) { return {norm, column(0), column(1)}; }
 
-  __device__ explicit Latent(const bf16* from) {
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      if (column(i) < kCachedValues) pieces_[i] = load_piece(from + column(i));
-    }
-  }
+  __device__ explicit Latent(const bf16* from)
+      : pieces_{load_piece(from + column(0)), load_piece(from + column(1))}, shared_key_(from + kLatentSize) {}
 
-  __device__ void normalize(const Normalizer& norm) {
+  // Turns a token as it was projected into what is cached.
+  __device__ void prepare(const Normalizer& norm, const float* frequencies, int position) {
     Floats latent[] = {Floats::of(pieces_[0]), Floats::of(pieces_[1])};
     norm.apply(latent);
     pieces_[0] = latent[0].rounded();
     pieces_[1] = latent[1].rounded();
+    shared_key_.rotate(frequencies, position);
   }
 
   __device__ void store(bf16* to) const {
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      if (column(i) < kCachedValues) store_piece(to + column(i), pieces_[i]);
-    }
+    store_piece(to + column(0), pieces_[0]);
+    store_piece(to + column(1), pieces_[1]);
+    shared_key_.store(to + kLatentSize);
   }
 
  private:
-  static constexpr int kPieces = 3;  // Two of c, and in the first lanes one of r.
   static_assert(kLatentSize == 2 * kWarpSize * kPieceValues);
 
   __device__ static int column(int piece) { return (piece * kWarpSize + lane_index()) * kPieceValues; }
 
-  uint4 pieces_[kPieces] = {};
+  uint4 pieces_[2];
+  RotaryPart shared_key_;
 };
 
 }  // namespace headrace::cuda::attention

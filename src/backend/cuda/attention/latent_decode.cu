@@ -110,35 +110,34 @@ class WarpWeights {
   uint4 pieces_[kSteps][kProducts];
 };
 
-// A warp computes 32 columns of one head's absorbed queries. The head's first warps also copy the part of the query
-// that meets r.
-__device__ void absorb(const LatentAttentionArgs& args, int rows, int head, int first_column, PerToken<bf16> absorbed) {
+// Each of a head's warps computes 32 columns of its absorbed queries. Of every 16 rows it also takes one, and rotates
+// the part of that query that meets r.
+__device__ void absorb(const LatentAttentionArgs& args, const Rows& rows, int head, int warp, PerToken<bf16> absorbed) {
+  static_assert(kBlocksPerHead * kWarps == kMmaRows);
+  const int first_column = warp * WarpWeights::kOutputs;
   const auto weights = WarpWeights::with_inputs_as_rows(expand_row(args, head, 0) + first_column);
-  const int column = first_column + WarpWeights::column();
   wait_for_earlier_kernels();
 
-  for (int first = blockIdx.y * kMmaRows; first < rows; first += gridDim.y * kMmaRows) {
+  for (int first = blockIdx.y * kMmaRows; first < rows.count; first += gridDim.y * kMmaRows) {
+    const int count = rows.count - first;
     const PerToken<const bf16> queries{args.queries[first] + head * kQuerySize, args.queries.stride};
-    uint4 shared_parts[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool copies = column < kSharedKeySize && first + WarpWeights::row(half) < rows;
-      shared_parts[half] = copies ? load_piece(queries[WarpWeights::row(half)] + kHeadSize + column) : uint4{};
-    }
+    const PerToken<bf16> to{absorbed[first] + head * kCachedValues, absorbed.stride};
+    RotaryPart rotary = warp < count ? RotaryPart(queries[warp] + kHeadSize) : RotaryPart();
+    const int position = warp < count ? rows.rows[first + warp].position : 0;
     Floats products[2];
-    weights.multiply(queries, rows - first, products);
+    weights.multiply(queries, count, products);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first + WarpWeights::row(half);
-      if (row >= rows) continue;
-      bf16* to = absorbed[row] + head * kCachedValues + column;
-      store_piece(to, products[half].rounded());
-      if (column < kSharedKeySize) store_piece(to + kLatentSize, shared_parts[half]);
+      const int row = WarpWeights::row(half);
+      if (row < count) store_piece(to[row] + first_column + WarpWeights::column(), products[half].rounded());
     }
+    if (warp >= count) continue;
+    rotary.rotate(args.frequencies, position);
+    rotary.store(to[warp] + kLatentSize);
   }
 }
 
-// A warp normalises a row's new latent and appends it.
+// A warp appends a row's new latent.
 __device__ void append(const LatentAttentionArgs& args, const Rows& rows, int index) {
   if (index >= rows.count || rows.rows[index].token_count == 0) return;
   const DeviceRow& row = rows.rows[index];
@@ -146,7 +145,7 @@ __device__ void append(const LatentAttentionArgs& args, const Rows& rows, int in
   bf16* to = cached_token(args.cache, rows.pages + row.kv_pages, row.position, kCachedValues);
   wait_for_earlier_kernels();
   Latent latent(args.compressed[index]);
-  latent.normalize(norm);
+  latent.prepare(norm, args.frequencies, row.position);
   latent.store(to);
 }
 
@@ -156,8 +155,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int block = static_cast<int>(blockIdx.x);
   const int appending_block = block - args.heads * kBlocksPerHead;
   if (appending_block < 0) {
-    const int first_column = (block % kBlocksPerHead * kWarps + warp_index()) * WarpWeights::kOutputs;
-    absorb(args, rows.count, block / kBlocksPerHead, first_column, absorbed);
+    absorb(args, rows, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
   } else {
     append(args, rows, (appending_block * gridDim.y + blockIdx.y) * kWarps + warp_index());
   }
@@ -179,11 +177,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       WarpWeights::with_outputs_as_rows(expand_row(args, head, kHeadSize + block_output + warp_output) + first_input);
   const int summed_row = static_cast<int>(threadIdx.x / kRowPieces);
   const int summed_piece = static_cast<int>(threadIdx.x % kRowPieces);
+  const int column = head * kHeadSize + block_output + summed_piece * kPieceValues;
+  const bool has_gate = args.gates.data != nullptr;
   wait_for_earlier_kernels();
 
   for (int first = blockIdx.y * kMmaRows; first < rows.count; first += gridDim.y * kMmaRows) {
     const int count = min(rows.count - first, kMmaRows);
     const bool sums = summed_row < count && rows.rows[first + summed_row].token_count > 0;
+    const uint4 gate = has_gate && summed_row < count ? load_piece(args.gates[first + summed_row] + column) : uint4{};
     Floats products[2];
     weights.multiply({latents[first] + head * kLatentSize + first_input, latents.stride}, count, products);
     __syncthreads();
@@ -197,8 +198,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Floats sum{};
 #pragma unroll
     for (const auto& part : quarters) sum.add(part[summed_row][summed_piece]);
-    store_piece(args.out[first + summed_row] + head * kHeadSize + block_output + summed_piece * kPieceValues,
-                sum.rounded());
+    store_piece(args.out[first + summed_row] + column, has_gate ? gated(sum.rounded(), gate) : sum.rounded());
   }
 }
 
@@ -262,7 +262,7 @@ void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, 
 
   launch(absorb_and_append_kernel, {product_grid(args.heads, rows.count, ceil_div(rows.count, kWarps)), kThreads},
          stream, args, rows, workspace.latents);
-  launch_decode(cache, workspace.latents.data, rows, workspace.split, args.scale, stream);
+  launch_decode(cache, workspace.latents.data, rows, /*chunked=*/false, workspace.split, args.scale, stream);
   merge_parts(workspace.split, rows, {}, workspace.latents, stream);
   launch(expand_kernel, {product_grid(args.heads, rows.count, 0), kThreads}, stream, args, rows, workspace.latents);
 }

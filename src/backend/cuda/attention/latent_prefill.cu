@@ -13,6 +13,7 @@ namespace attention {
 namespace {
 
 constexpr int kGatherWarps = 8;
+constexpr int kRotateThreads = 128;
 
 struct Workspace {
   static constexpr int kFewestKeys = 1024;  // Keeps a pass worth its launches when steps are small.
@@ -31,7 +32,31 @@ struct Workspace {
         drawn_jobs(carver.take<int>(1)) {}
 };
 
-// Packs the pass's latents, one for each warp. Those of new tokens are normalised and appended on the way.
+// A block takes a token. A thread takes a piece of one head, and its partners.
+__global__ void __launch_bounds__(kRotateThreads)
+    rotate_queries_kernel(const LatentAttentionArgs args, const Rows rows) {
+  constexpr int kLanes = kRotaryPairs / kPieceValues;
+  __shared__ Rotation rotations[kRotaryPairs];
+  let_next_kernel_start();
+  const Place place = locate(rows.count, blockIdx.x, [&](int row) { return rows.rows[row].token_count; });
+  const DeviceRow& row = rows.rows[place.row];
+  const int thread = static_cast<int>(threadIdx.x);
+  if (thread < kRotaryPairs) rotations[thread] = Rotation::at(row.position + place.offset, args.frequencies[thread]);
+  __syncthreads();
+  const int pair = thread % kLanes * kPieceValues;
+  bf16* first_head = args.queries[row.first_token + place.offset] + kHeadSize + pair;
+  wait_for_earlier_kernels();
+
+  for (int head = thread / kLanes; head < args.heads; head += kRotateThreads / kLanes) {
+    bf16* at = first_head + head * kQuerySize;
+    Floats pieces[] = {Floats::of(load_piece(at)), Floats::of(load_piece(at + kRotaryPairs))};
+    rotate(pieces, rotations + pair);
+    store_piece(at, pieces[0].rounded());
+    store_piece(at + kRotaryPairs, pieces[1].rounded());
+  }
+}
+
+// Packs the pass's latents, one for each warp. Those of new tokens are prepared and appended on the way.
 __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
     gather_kernel(const LatentAttentionArgs args, const Pass pass, const Workspace workspace) {
   let_next_kernel_start();
@@ -47,7 +72,7 @@ __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
   const bool is_new = key >= row.position;
   Latent latent(is_new ? args.compressed[row.first_token + key - row.position] : cached);
   if (is_new) {
-    latent.normalize(norm);
+    latent.prepare(norm, args.frequencies, key);
     latent.store(cached);
   }
   latent.store(workspace.latents[index]);
@@ -59,7 +84,6 @@ struct ExpandedLatents {
   static constexpr int kValueSize = kHeadSize;
   static constexpr int kKeys = 128;
   static constexpr int kStages = 2;
-  static constexpr bool kMayGate = false;
   static constexpr bool kPacked = true;
 
   TileMap<kKeys, kHeadSize> expanded;
@@ -82,7 +106,7 @@ void run_pass(const LatentAttentionArgs& args, const Workspace& workspace, const
   const ExpandedLatents source{{workspace.expanded, keys, args.heads * 2 * kHeadSize},
                                {workspace.latents, keys, kCachedValues}};
   launch_prefill(source, args.queries,
-                 {pass, args.heads, args.scale, {}, args.out, workspace.drawn_jobs, workspace.carried}, stream);
+                 {pass, args.heads, args.scale, args.gates, args.out, workspace.drawn_jobs, workspace.carried}, stream);
 }
 
 Rows some_of(const Rows& rows, int first, int count) {
@@ -100,7 +124,9 @@ size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits) {
 
 void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
   using namespace attention;
-  if (count_tokens(rows, args.limits) == 0) return;
+  const int tokens = count_tokens(rows, args.limits);
+  if (tokens == 0) return;
+  if (args.frequencies != nullptr) launch(rotate_queries_kernel, {tokens, kRotateThreads}, stream, args, rows);
   Carver carver(args.workspace);
   const Workspace workspace(carver, args.heads, args.limits);
 

@@ -4,7 +4,7 @@
 //
 // `Source` describes where keys and values are:
 //
-//   kKeySize, kValueSize, kKeys (in a tile), kStages, kMayGate
+//   kKeySize, kValueSize, kKeys (in a tile), kStages
 //   kPacked                                whether it counts keys through the pass, and not from the row's start
 //   load_keys(tile, barrier, run), load_values(tile, barrier, run)
 #pragma once
@@ -28,11 +28,13 @@ struct Pass {
   Rows rows;
   int first_key = 0;       // The first row resumes here, at or before its position.
   int end_key = kAllKeys;  // The only row is suspended here, at or before its position.
+  bool chunked = false;
 
   HEADRACE_PORTABLE int first_key_of(int row) const { return row == 0 ? first_key : 0; }
   HEADRACE_PORTABLE bool suspends() const { return end_key != kAllKeys; }
 
-  __device__ int keys_of(int row) const { return min(key_count(rows.rows[row]), end_key) - first_key_of(row); }
+  __device__ DeviceRow row_at(int row) const { return as_cached(rows.rows[row], chunked); }
+  __device__ int keys_of(int row) const { return min(key_count(row_at(row)), end_key) - first_key_of(row); }
 };
 
 struct PrefillArgs {
@@ -98,7 +100,7 @@ struct Prefill {
 
   __device__ Job describe(const Place& place, int head) const {
     const Pass& pass = args.pass;
-    const DeviceRow& row = pass.rows.rows[place.row];
+    const DeviceRow row = pass.row_at(place.row);
     const int tile = query_tiles_of(row) - 1 - place.offset;
     const int end = min((tile + 1) * kPrefillQueries, row.token_count);
     const int first_key = pass.first_key_of(place.row);
@@ -148,7 +150,7 @@ struct Prefill {
       const int first_key =
           Source::kPacked ? sum_over_rows(place.row, [&](int row) { return args.pass.keys_of(row); }) : 0;
       const Job job = describe(place, first_head + index % heads);
-      if (elect_one()) load_job(shared, n, loaded, job, rows.pages + rows.rows[place.row].kv_pages, first_key);
+      if (elect_one()) load_job(shared, n, loaded, job, rows.pages + args.pass.row_at(place.row).kv_pages, first_key);
       __syncwarp();
       loaded += job.tiles;
       if (lane_index() == 0) drawn = static_cast<int>(gridDim.x) + atomicAdd(args.drawn_jobs, 1);
@@ -206,7 +208,7 @@ struct Prefill {
     const int token = job.first_token + query;
     const int first_column = job.head * Source::kValueSize;
     const bool exists = query >= job.blank_queries;
-    const bool has_gate = Source::kMayGate && args.gates.data != nullptr;
+    const bool has_gate = args.gates.data != nullptr;
     uint4 gates[Attention::kPieces];
 #pragma unroll
     for (int n = 0; n < Attention::kPieces; ++n) {

@@ -8,6 +8,14 @@ namespace headrace::cuda::attention {
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
 
+// The row as a cache sees it: a chunk is a sequence of its own.
+__device__ inline DeviceRow as_cached(const DeviceRow& row, bool chunked) {
+  return {.first_token = row.first_token,
+          .token_count = row.token_count,
+          .position = chunked ? row.chunk_position : row.position,
+          .kv_pages = chunked ? row.chunk_pages : row.kv_pages};
+}
+
 // The keys that a row has once its tokens are appended. A dead row has none.
 HEADRACE_PORTABLE int key_count(const DeviceRow& row) {
   return row.token_count > 0 ? row.position + row.token_count : 0;

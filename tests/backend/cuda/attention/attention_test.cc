@@ -2,6 +2,8 @@
 
 #include <cstring>
 #include <functional>
+#include <optional>
+#include <utility>
 
 #include "backend/cuda/attention/mixers.h"
 #include "backend/cuda/attention/paged_rows.h"
@@ -59,6 +61,12 @@ class Trial {
         projected_stride_(mixer.projected_values() + kGap),
         out_stride_(mixer.out_values() + kGap) {}
 
+  // The rows' shapes now count from the start of a chunk at this position. What came before it is freed.
+  Trial& in_chunk_at(int position) {
+    chunk_start_ = position;
+    return *this;
+  }
+
   void check_all() const {
     const Outcome clean = run(kZero);
     check_against_reference(clean);
@@ -76,6 +84,17 @@ class Trial {
 
  private:
   int64_t array_bytes() const { return int64_t{kPageTokens} * mixer_.cached_values * sizeof(bf16); }
+
+  // The kind of pages that is not in use is wild.
+  std::vector<DeviceRow> launched_rows() const {
+    std::vector<DeviceRow> rows = paged_.rows();
+    for (DeviceRow& row : rows) {
+      row.chunk_pages = chunk_start_ ? std::exchange(row.kv_pages, PagedRows::kWild) : PagedRows::kWild;
+      row.chunk_position = chunk_start_ ? row.position : PagedRows::kWild;
+      row.position += chunk_start_.value_or(0);
+    }
+    return rows;
+  }
 
   template <typename Array>
   auto cache_of(Array& cache, const DeviceRow& row, int position) const {
@@ -124,7 +143,8 @@ class Trial {
     const StepLimits limits{.rows = static_cast<int>(paged_.rows().size()), .tokens = paged_.end_token()};
     const DeviceArray<bf16> device_projected(projected);
     const DeviceArray<Page> pages(paged_.pages());
-    DeviceArray<DeviceRow> rows(paged_.rows());
+    const std::vector<DeviceRow> host_rows = launched_rows();
+    DeviceArray<DeviceRow> rows(host_rows);
     DeviceArray<bf16> out(filled(paged_.end_token() * out_stride_, poison));
     DeviceArray<std::byte> workspace(mixer_.workspace_bytes(limits));
     DeviceArray<std::byte> arena(paged_.arena_pages() * page_bytes_);
@@ -136,8 +156,10 @@ class Trial {
 
     const MixerCall call{
         .phase = phase_,
-        .rows = {rows.data(), pages.data(), limits.rows, phase_ == Phase::kPrefill ? paged_.rows().data() : nullptr},
-        .cache = {{arena.data(), page_bytes_, kPageTokens, paged_.arena_pages()}, kCacheOffset},
+        .rows = {rows.data(), pages.data(), limits.rows, phase_ == Phase::kPrefill ? host_rows.data() : nullptr},
+        .cache = {{arena.data(), page_bytes_, kPageTokens, paged_.arena_pages()},
+                  kCacheOffset,
+                  chunk_start_.has_value()},
         .projected = {device_projected.data(), projected_stride_},
         .out = {out.data(), out_stride_},
         .limits = limits,
@@ -159,7 +181,7 @@ class Trial {
     check(cudaGraphInstantiate(&executable, graph));
     rows.fill_bytes(0);
     check(cudaGraphLaunch(executable, call.stream));
-    rows.upload(paged_.rows());
+    rows.upload(launched_rows());
     check(cudaGraphLaunch(executable, call.stream));
     check(cudaStreamSynchronize(call.stream));
     check(cudaGraphExecDestroy(executable));
@@ -171,9 +193,9 @@ class Trial {
     return index == count - 1 || (index + 1) % 128 < 2 || index % 53 == 0;
   }
 
-  Vector expected_output(const Vector& projected, int head, std::span<const Vector> tokens) const {
+  Vector expected_output(const Vector& projected, int head, int position, std::span<const Vector> tokens) const {
     const auto query = projected.begin() + head * mixer_.query_size;
-    Vector out = mixer_.attend(head, {query, query + mixer_.query_size}, tokens);
+    Vector out = mixer_.attend(head, {query, query + mixer_.query_size}, position, tokens);
     if (!mixer_.has_gate) return out;
     const double* gate = &projected[mixer_.first_gate() + head * mixer_.value_size];
     for (int i = 0; i < mixer_.value_size; ++i) out[i] /= 1 + std::exp(-gate[i]);
@@ -186,17 +208,17 @@ class Trial {
       for (int position = 0; position < row.position; ++position)
         tokens[position] = widen(earlier_token(row, position));
       for (int index = 0; index < row.token_count; ++index) {
+        const int position = chunk_start_.value_or(0) + row.position + index;
         const Vector projected = widen(projection(row.first_token + index));
         const auto cached = cache_of(outcome.cache, row, row.position + index);
         const Vector to_cache(projected.begin() + mixer_.query_values(), projected.begin() + mixer_.first_gate());
-        ASSERT_LT(relative_error(cached, mixer_.cached(to_cache, row.position + index)), kCacheTolerance)
-            << "token " << index;
+        ASSERT_LT(relative_error(cached, mixer_.cached(to_cache, position)), kCacheTolerance) << "token " << index;
         tokens.push_back(widen(cached));
         if (!is_sampled(index, row.token_count)) continue;
         for (int head = 0; head < mixer_.heads; ++head) {
           const auto out = out_of(outcome.out, row.first_token + index);
           ASSERT_LT(relative_error(out.subspan(head * mixer_.value_size, mixer_.value_size),
-                                   expected_output(projected, head, tokens)),
+                                   expected_output(projected, head, position, tokens)),
                     kOutputTolerance)
               << "token " << index << ", head " << head;
         }
@@ -235,6 +257,7 @@ class Trial {
   int64_t page_bytes_;
   int64_t projected_stride_;
   int64_t out_stride_;
+  std::optional<int> chunk_start_;
   Bf16s noise_ = random_vector<bf16>(1 << 20, 3, 2);
 };
 
@@ -268,11 +291,21 @@ using GroupedDecode = AttentionTest;
 using GroupedPrefill = AttentionTest;
 
 TEST_F(LatentDecode, MatchesAtTheEdgesOfTilesAndPages) {
-  for (const int heads : {2, 32, 64, 96}) {
+  for (const int heads : {2, 32}) {
     SCOPED_TRACE(heads);
     Trial(LatentMixer(heads), Phase::kDecode, kDecodeEdges).check_all();
   }
 }
+
+void check_latent_variants(Phase phase, const std::vector<RowShape>& rows) {
+  for (const LatentMixer& mixer :
+       {LatentMixer(12, kKimiK3), LatentMixer(64, kKimiK2), LatentMixer(96, kKimiK3), LatentMixer(128, kKimiK2)}) {
+    SCOPED_TRACE(mixer.heads);
+    Trial(mixer, phase, rows).check_all();
+  }
+}
+
+TEST_F(LatentDecode, RotatesAndGates) { check_latent_variants(Phase::kDecode, kDecodeEdges); }
 
 TEST_F(LatentDecode, SplitsLongContexts) {
   const LatentMixer mixer(3);
@@ -282,7 +315,7 @@ TEST_F(LatentDecode, SplitsLongContexts) {
 }
 
 TEST_F(LatentDecode, ServesBatchesOfAnySize) {
-  const LatentMixer mixer(2);
+  const LatentMixer mixer(2, {.rotary = true, .gate = true});
   for (const int rows : {1, 2, 5, 16, 17, 65, 257, 530}) {
     SCOPED_TRACE(rows);
     Trial(mixer, Phase::kDecode, many_rows(rows, 150, 1)).check_all();
@@ -291,7 +324,9 @@ TEST_F(LatentDecode, ServesBatchesOfAnySize) {
 
 TEST_F(LatentDecode, DeadRowsAloneTouchNothing) { Trial(LatentMixer(2), Phase::kDecode, {kDead, kDead}).check_all(); }
 
-TEST_F(LatentDecode, OneGraphServesAnyRows) { Trial(LatentMixer(2), Phase::kDecode, kDecodeEdges).check_graph(); }
+TEST_F(LatentDecode, OneGraphServesAnyRows) {
+  Trial(LatentMixer(2, kKimiK2), Phase::kDecode, kDecodeEdges).check_graph();
+}
 
 TEST_F(LatentDecode, ReachesFarPages) {
   Trial(LatentMixer(2), Phase::kDecode, kDecodeEdges, kBeyond32Bits).check_all();
@@ -304,17 +339,20 @@ TEST_F(LatentPrefill, MatchesAtTheEdgesOfTilesAndPages) {
   }
 }
 
+TEST_F(LatentPrefill, RotatesAndGates) { check_latent_variants(Phase::kPrefill, {{0, 2}, {130, 129}}); }
+
 TEST_F(LatentPrefill, MatchesWithMoreJobsThanBlocks) {
   Trial(LatentMixer(32), Phase::kPrefill, {{0, 700}}).check_all();
 }
 
 TEST_F(LatentPrefill, CarriesLongContextsThroughPasses) {
-  Trial(LatentMixer(2), Phase::kPrefill, {{10, 20}, {2500, 150}, {0, 33}, {1000, 300}, {1024, 1}, {1023, 1}})
-      .check_all();
+  const std::vector<RowShape> rows{{10, 20}, {2500, 150}, {0, 33}, {1000, 300}, {1024, 1}, {1023, 1}};
+  Trial(LatentMixer(2), Phase::kPrefill, rows).check_all();
+  Trial(LatentMixer(2, {.rotary = true, .gate = true}), Phase::kPrefill, rows).check_all();
 }
 
 TEST_F(LatentPrefill, PacksManyShortRows) {
-  Trial(LatentMixer(2), Phase::kPrefill, many_rows(100, 30, 20)).check_all();
+  Trial(LatentMixer(2, kKimiK2), Phase::kPrefill, many_rows(100, 30, 20)).check_all();
 }
 
 TEST_F(LatentPrefill, ReachesFarPages) {
@@ -322,16 +360,23 @@ TEST_F(LatentPrefill, ReachesFarPages) {
 }
 
 void check_grouped_shapes(Phase phase, const std::vector<RowShape>& rows) {
-  for (const GroupedMixer& mixer : {GroupedMixer({9, 3, 64}, kLlama), GroupedMixer({16, 8, 128}, kQwen3),
-                                    GroupedMixer({32, 8, 128}, kLlama), GroupedMixer({1, 1, 64}, kLlama),
-                                    GroupedMixer({142, 2, 64}, kQwen3Next), GroupedMixer({16, 2, 256}, kQwen3Next),
-                                    GroupedMixer({8, 2, 256}, kLlama), GroupedMixer({24, 4, 256}, kQwen3Next)}) {
+  for (const GroupedMixer& mixer :
+       {GroupedMixer({9, 3, 64}, kLlama), GroupedMixer({16, 8, 128}, kQwen3), GroupedMixer({32, 8, 128}, kLlama),
+        GroupedMixer({1, 1, 64}, kLlama), GroupedMixer({142, 2, 64}, kQwen3Next),
+        GroupedMixer({16, 2, 256}, kQwen3Next), GroupedMixer({8, 2, 256}, kLlama),
+        GroupedMixer({24, 4, 256}, kQwen3Next), GroupedMixer({40, 8, 128}, kLlama4Global)}) {
     SCOPED_TRACE(mixer.heads);
     Trial(mixer, phase, rows).check_all();
   }
 }
 
 TEST_F(GroupedDecode, MatchesAtTheEdgesOfTilesAndPages) { check_grouped_shapes(Phase::kDecode, kDecodeEdges); }
+
+TEST_F(GroupedDecode, SeesOnlyItsChunkAndRotatesByTheWholePosition) {
+  const GroupedMixer mixer({40, 8, 128}, kQwen3);
+  Trial(mixer, Phase::kDecode, kDecodeEdges).in_chunk_at(3001).check_all();
+  Trial(mixer, Phase::kDecode, kDecodeEdges).in_chunk_at(3001).check_graph();
+}
 
 TEST_F(GroupedDecode, ServesLargeBatches) {
   Trial(GroupedMixer({4, 2, 128}, kQwen3), Phase::kDecode, many_rows(257, 300, 1)).check_all();
@@ -346,6 +391,10 @@ TEST_F(GroupedDecode, OneGraphServesAnyRows) {
 }
 
 TEST_F(GroupedPrefill, MatchesAtTheEdgesOfTilesAndPages) { check_grouped_shapes(Phase::kPrefill, kPrefillEdges); }
+
+TEST_F(GroupedPrefill, SeesOnlyItsChunkAndRotatesByTheWholePosition) {
+  Trial(GroupedMixer({10, 2, 128}, kQwen3), Phase::kPrefill, kPrefillEdges).in_chunk_at(3001).check_all();
+}
 
 TEST_F(GroupedPrefill, PacksManyShortRows) {
   Trial(GroupedMixer({4, 2, 128}, kQwen3), Phase::kPrefill, many_rows(100, 300, 20)).check_all();

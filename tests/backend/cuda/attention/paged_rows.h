@@ -18,9 +18,10 @@ struct RowShape {
 // other fields are wild.
 class PagedRows {
  public:
+  static constexpr int kWild = 1 << 30;
+
   PagedRows(const std::vector<RowShape>& shapes, int page_tokens, int first_token = 0)
       : page_tokens_(page_tokens), end_token_(first_token) {
-    constexpr int kWild = 1 << 30;
     for (const RowShape& shape : shapes) {
       const bool live = shape.tokens > 0;
       rows_.push_back({.first_token = live ? end_token_ : kWild,
