@@ -27,7 +27,7 @@ struct QueuedStep {
 
   void add(Row row) {
     for (auto* list : {&row.tokens, &row.scored}) *list = tokens.emplace_back(list->begin(), list->end());
-    for (auto* list : {&row.kv_pages, &row.read_state, &row.write_state}) {
+    for (auto* list : {&row.kv_pages, &row.chunk_pages, &row.read_state, &row.write_state}) {
       *list = pages.emplace_back(list->begin(), list->end());
     }
     rows.push_back(row);
@@ -50,6 +50,7 @@ class CpuBackend final : public Backend {
       : model_(model),
         poison_(options.poison),
         executor_(usable_threads()),
+        weights_(model.dtype),
         network_(model, options, weights_, executor_),
         capacity_(plan_capacity(model, options,
                                 budget_for(executor_.pool().size(), weights_.bytes(),
@@ -108,15 +109,10 @@ class CpuBackend final : public Backend {
   static bool is_below(int64_t index, int64_t end) { return index >= 0 && index < end; }
 
   void check(const Row& row) const {
-    const CacheLayout& layout = capacity_.layout;
     invariant(is_below(index_of(row.lane), std::ssize(samplers_)), "a lane is out of range");
     invariant(row.token_count() > 0, "a row has no tokens");
-    invariant(std::ssize(row.kv_pages) * layout.page_tokens >= row.position + row.token_count(),
-              "a row lacks KV pages");
-    invariant(std::ssize(row.write_state) == layout.state_pages &&
-                  (row.read_state.empty() || row.read_state.size() == row.write_state.size()),
-              "a row's state slot has the wrong size");
-    for (const auto pages : {row.kv_pages, row.read_state, row.write_state}) {
+    check_pages(row, capacity_.layout);
+    for (const auto pages : {row.kv_pages, row.chunk_pages, row.read_state, row.write_state}) {
       for (const Page page : pages) invariant(is_below(index_of(page), capacity_.pages), "a page is out of range");
     }
     for (const auto tokens : {row.tokens, row.scored}) {

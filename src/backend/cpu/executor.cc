@@ -15,6 +15,18 @@ constexpr int kMaxPanelsPerTask = 16;
 // The size of the pieces that divide `count` most evenly with none above `most`.
 int even_piece(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
 
+void activate(const GatedProduct& product, int token, int first, size_t count) {
+  const std::span gate(product.gate.out[token] + first, count);
+  const std::span up(product.up.out[token] + first, count);
+  if (product.input_scales != nullptr) {
+    // The products are linear, so their outputs can take the factor.
+    rescale(gate, product.input_scales[token]);
+    rescale(up, product.input_scales[token]);
+  }
+  if (product.situ) return apply_situ_gate(up, gate.data(), product.situ->gate_limit, product.situ->up_limit);
+  apply_silu_gate(up, gate.data());
+}
+
 }  // namespace
 
 Norm::Norm(const RmsNorm& norm) : weight(read_vector(norm.weight)), epsilon(norm.epsilon) {}
@@ -72,13 +84,12 @@ void Executor::multiply_gated(std::span<const GatedProduct> products) {
   divide(products, &GatedProduct::gate);
   pool_.run(static_cast<int>(tasks_.size()), [&](int index, int thread) {
     const Task& task = tasks_[index];
-    const auto& [gate, up] = products[task.product];
-    run(gate, task, thread);
-    run(up, task, thread);
+    const GatedProduct& product = products[task.product];
+    run(product.gate, task, thread);
+    run(product.up, task, thread);
     const int first = task.first_panel * kPanelWidth;
-    const size_t count = task.end_panel * kPanelWidth - first;
     for (int token = task.first_token; token < task.first_token + task.tokens; ++token) {
-      apply_silu_gate({up.out[token] + first, count}, gate.out[token] + first);
+      activate(product, token, first, task.end_panel * kPanelWidth - first);
     }
   });
 }

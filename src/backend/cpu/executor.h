@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -45,6 +46,8 @@ struct Norm {
 // up.out = silu(gate) * up, for two products of the same shape.
 struct GatedProduct {
   Product gate, up;
+  std::optional<Situ> situ;             // Replaces that activation.
+  const float* input_scales = nullptr;  // If set, a factor for each token's input.
 };
 
 class Executor {

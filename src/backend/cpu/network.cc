@@ -21,7 +21,7 @@ Network::Network(const Model& model, const BackendOptions& options, WeightStore&
       final_norm_(model.logits.norm) {
   const CacheLayout layout = lay_out_cache(model);
   LayerSetup setup{.model = model, .layout = layout, .weights = weights, .max_tokens = max_tokens_};
-  residual_ = setup.add_buffer(model.hidden_size);
+  stream_.emplace(model, max_tokens_, setup.scratch);
   input_ = setup.add_buffer(model.hidden_size);
   setup.rotations = setup.add_buffer(Workspace::kMaxHeadSize);
 
@@ -66,17 +66,19 @@ StepResult Network::run(Step step, std::byte* arena, std::span<Sampler> samplers
 void Network::run_pass(std::byte* arena, std::span<Sampler> samplers, StepResult& result) {
   const Pass pass{.segments = segments_,
                   .tokens = segments_.back().first_token + segments_.back().tokens,
-                  .residual = executor_.rows(residual_),
+                  .residual = stream_->sum(executor_),
                   .input = executor_.rows(input_),
                   .arena = arena,
                   .reached_experts = reached_experts_};
   embed(pass, samplers);
-  for (const auto& layer : layers_) layer->run(pass, executor_);
+  int site = 0;
+  for (const auto& layer : layers_) layer->run(pass, stream_->read(site++, pass.tokens, executor_), executor_);
+  const Rows last = stream_->read(site, pass.tokens, executor_);
 
   list_readings(result);
   const size_t tile = std::min(kLogitRows, max_tokens_);
   for (size_t first = 0; first < readings_.size(); first += tile) {
-    read_logits(pass, std::span(readings_).subspan(first, std::min(tile, readings_.size() - first)), samplers);
+    read_logits(pass, last, std::span(readings_).subspan(first, std::min(tile, readings_.size() - first)), samplers);
   }
   segments_.clear();
 }
@@ -109,11 +111,12 @@ void Network::list_readings(StepResult& result) {
   }
 }
 
-void Network::read_logits(const Pass& pass, std::span<const Reading> readings, std::span<Sampler> samplers) {
+void Network::read_logits(const Pass& pass, Rows source, std::span<const Reading> readings,
+                          std::span<Sampler> samplers) {
   const int count = static_cast<int>(readings.size());
   const Rows logits = executor_.rows(logits_);
   const Rows spare = executor_.rows(sampler_rows_);
-  executor_.for_tokens(count, [&](int i) { final_norm_.apply(pass.residual[readings[i].token], pass.input[i]); });
+  executor_.for_tokens(count, [&](int i) { final_norm_.apply(source[readings[i].token], pass.input[i]); });
   executor_.multiply({{head_, pass.input, logits, count}});
   executor_.pool().run(count, [&](int i, int thread) {
     const Reading& reading = readings[i];

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/backend.h"
 #include "backend/cpu/executor.h"
 #include "backend/cpu/layers/layer.h"
+#include "backend/cpu/residual_stream.h"
 #include "backend/cpu/sampler.h"
 
 namespace headrace::cpu {
@@ -35,7 +37,7 @@ class Network {
   void run_pass(std::byte* arena, std::span<Sampler> samplers, StepResult& result);
   void embed(const Pass& pass, std::span<const Sampler> samplers);
   void list_readings(StepResult& result);
-  void read_logits(const Pass& pass, std::span<const Reading> readings, std::span<Sampler> samplers);
+  void read_logits(const Pass& pass, Rows source, std::span<const Reading> readings, std::span<Sampler> samplers);
 
   const Model& model_;
   Executor& executor_;
@@ -43,7 +45,8 @@ class Network {
   std::vector<std::unique_ptr<Layer>> layers_;
   Norm final_norm_;
   const Matrix* head_ = nullptr;
-  Buffer residual_, input_, logits_, sampler_rows_;
+  std::optional<ResidualStream> stream_;
+  Buffer input_, logits_, sampler_rows_;
   int64_t scratch_bytes_ = 0;
 
   std::vector<Segment> segments_;

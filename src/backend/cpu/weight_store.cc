@@ -3,32 +3,21 @@
 #include <hwy/base.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
+#include <cstring>
 #include <span>
+
+#include "blocks/numbers.h"
+#include "core/error.h"
 
 namespace headrace::cpu {
 namespace {
 
-int64_t value_bytes(const Matrix& matrix) {
-  return int64_t{matrix.panels()} * kPanelWidth * matrix.depth() * size_of(matrix.format);
-}
+int64_t value_bytes(const Matrix& matrix) { return matrix.panels() * matrix.panel_bytes(); }
 
 int64_t total_bytes(const Matrix& matrix) {
-  const bool scaled = matrix.format == WeightFormat::kFp8Block;
-  const int64_t scales = scaled ? ceil_div(matrix.outputs, kScaleBlock) * matrix.scale_columns() : 0;
-  return value_bytes(matrix) + round_up<int64_t>(scales * sizeof(float), 64);
-}
-
-// Rounds to nearest even, and saturates.
-uint8_t to_e4m3(float value) {
-  const float magnitude = std::min(kFp8Max, std::abs(value));
-  const auto bits = std::bit_cast<uint32_t>(magnitude);
-  // The unit in the last place of 2^14 is the spacing of E4M3's subnormal numbers.
-  const uint32_t code = magnitude < 0x1p-6F
-                            ? std::bit_cast<uint32_t>(magnitude + 0x1p14F) - std::bit_cast<uint32_t>(0x1p14F)
-                            : ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
-  return static_cast<uint8_t>(code | (std::signbit(value) ? 0x80 : 0));
+  const int64_t scales = scale_bytes(matrix.format, int64_t{matrix.panels()} * kPanelWidth, matrix.inputs);
+  return value_bytes(matrix) + round_up<int64_t>(scales, 64);
 }
 
 // The rows of a matrix that share scales.
@@ -83,34 +72,63 @@ float block_scale(const Band& band, int first, int end) {
 void pack_band(const Band& band, const Matrix& matrix) {
   for (int first = 0; first < matrix.inputs; first += kScaleBlock) {
     const int end = std::min(first + kScaleBlock, matrix.inputs);
-    switch (matrix.format) {
-      case WeightFormat::kFloat32:
-        pack_block<float>(band, first, end, matrix, std::identity());
-        break;
-      case WeightFormat::kBFloat16:
-        pack_block<hwy::bfloat16_t>(band, first, end, matrix, [](float value) { return hwy::BF16FromF32(value); });
-        break;
-      case WeightFormat::kFp8Block: {
-        const float scale = block_scale(band, first, end);
-        matrix.scales[band.first_output / kScaleBlock * matrix.scale_columns() + first / kScaleBlock] = scale;
-        pack_block<uint8_t>(band, first, end, matrix, [scale](float value) { return to_e4m3(value / scale); });
-      }
+    if (matrix.format == WeightFormat::kFloat32) {
+      pack_block<float>(band, first, end, matrix, std::identity());
+    } else if (matrix.format == WeightFormat::kBFloat16) {
+      pack_block<hwy::bfloat16_t>(band, first, end, matrix, [](float value) { return hwy::BF16FromF32(value); });
+    } else {
+      const float scale = matrix.block_scale(band.first_output, first) = block_scale(band, first, end);
+      pack_block<uint8_t>(band, first, end, matrix, [scale](float value) { return to_e4m3_code(value / scale); });
     }
   }
 }
 
-void release_source(const Weight& weight, Slice slice) {
-  if (const auto* stored = std::get_if<StoredValues>(&weight.values)) {
-    stored->for_each_piece(int64_t{slice.first_row} * weight.cols, int64_t{slice.rows} * weight.cols, release_mapped);
+// One output's scales. The decoder reads E4M3's NaN as a number, so a row that has one gets a NaN scale.
+void copy_scales(const std::byte* scales, bool has_nan, int output, const Matrix& matrix) {
+  const auto copy_groups = [&]<typename T>(T /*type*/) {
+    for (int input = 0; input < matrix.inputs; input += kScaleGroup, scales += sizeof(T)) {
+      std::memcpy(&matrix.group_scale<T>(output, input), scales, sizeof(T));
+    }
+  };
+  if (matrix.format == WeightFormat::kInt4) return copy_groups(uint16_t{});
+  if (matrix.format == WeightFormat::kMxfp4) return copy_groups(uint8_t{});
+  const bool has_blocks = matrix.format == WeightFormat::kFp8Block;
+  float* first = has_blocks ? &matrix.block_scale(output, 0) : &matrix.channel_scale(output);
+  if (!has_blocks || output % kScaleBlock == 0)
+    std::memcpy(first, scales, scale_bytes(matrix.format, 1, matrix.inputs));
+  if (has_nan) *first = NAN;
+}
+
+// Moves the codes and scales of a band into their places, unchanged.
+void copy_band(const Weight& weight, const Matrix& matrix, int index) {
+  const int first = index * kScaleBlock;
+  const int outputs = std::min(kScaleBlock, matrix.outputs - first);
+  std::vector<std::byte> codes(code_bytes(matrix.format, matrix.inputs));
+  std::vector<std::byte> scales(scale_bytes(matrix.format, outputs, matrix.inputs));
+  read_scales(weight, first, outputs, scales.data());
+  const int64_t scale_stride = matrix.format == WeightFormat::kFp8Block ? 0 : std::ssize(scales) / outputs;
+  const auto is_nan = [](std::byte code) { return (code | std::byte{0x80}) == std::byte{0xFF}; };
+  for (int output = first; output < first + outputs; ++output) {
+    read_codes(weight, output, 1, codes.data());
+    std::byte* column = matrix.panel<std::byte>(output / kPanelWidth) + output % kPanelWidth;
+    for (size_t i = 0; i < codes.size(); ++i) column[i * kPanelWidth] = codes[i];
+    const bool has_nan = is_fp8(matrix.format) && std::ranges::any_of(codes, is_nan);
+    copy_scales(&scales[(output - first) * scale_stride], has_nan, output, matrix);
   }
+}
+
+void release_source(const Weight& weight, Slice slice) {
+  for (const auto bytes : mapped_bytes(weight, slice.first_row, slice.rows)) release_mapped(bytes);
 }
 
 }  // namespace
 
 const Matrix* WeightStore::add(const Weight& weight, Slice slice) {
+  invariant(!is_packed(weight) || (slice.rows == weight.rows && !slice.transposed), "a packed weight is used whole");
   const Matrix matrix{.outputs = slice.transposed ? weight.cols : slice.rows,
                       .inputs = slice.transposed ? slice.rows : weight.cols,
-                      .format = weight.format};
+                      .format = weight.format,
+                      .activations = activations_};
   bytes_ += total_bytes(matrix);
   entries_.push_back({&weight, slice, matrix});
   return &entries_.back().matrix;
@@ -124,8 +142,9 @@ void WeightStore::load(ThreadPool& pool, bool from_mapped_files,
   for (Entry& entry : entries_) {
     Matrix& matrix = entry.matrix;
     matrix.values = region_.data() + done;
-    matrix.scales = reinterpret_cast<float*>(matrix.values + value_bytes(matrix));
+    matrix.scales = matrix.values + value_bytes(matrix);
     pool.run(ceil_div(matrix.outputs, kScaleBlock), [&](int band, int thread) {
+      if (is_packed(*entry.weight)) return copy_band(*entry.weight, matrix, band);
       pack_band(read_band(*entry.weight, entry.slice, matrix, band, buffers[thread]), matrix);
     });
     if (from_mapped_files) release_source(*entry.weight, entry.slice);

@@ -20,6 +20,8 @@ struct Slice {
 // Owns the packed matrices. They are all declared before any is read, so that their size can be refused at once.
 class WeightStore {
  public:
+  explicit WeightStore(DType activations) : activations_(activations) {}
+
   // The matrix has values only after `load`, which `weight` must live to see.
   const Matrix* add(const Weight& weight) { return add(weight, {.rows = weight.rows}); }
   const Matrix* add(const Weight& weight, Slice slice);
@@ -36,6 +38,7 @@ class WeightStore {
     Matrix matrix;
   };
 
+  DType activations_;
   std::deque<Entry> entries_;
   int64_t bytes_ = 0;
   Region region_;

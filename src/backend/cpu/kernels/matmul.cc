@@ -1,64 +1,66 @@
 #include "backend/cpu/kernels/matmul.h"
 
+#include "core/error.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels/matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/kernels/panel-inl.h"
+#include "backend/cpu/kernels/decoders-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 namespace {
 
+// A source presents at most kDepth inputs of a panel to a product, as fp32 or BF16 weights.
 template <typename W>
-struct Decoded {
-  const W* weights;
-  float scale;
-  const void* next;  // The stored weights that follow.
-};
-
-// A decoder presents at most kDepth inputs of a panel as fp32 or BF16 weights with one scale.
-template <typename W>
-struct PlainDecoder {
+struct PlainSource {
   using Weights = W;
   static constexpr int kDepth = Workspace::kDepth;
 
-  static Decoded<W> decode(const Matrix& matrix, int panel, int input, int /*depth*/, W* /*buffer*/) {
-    return {matrix.panel<W>(panel) + input * kPanelWidth, 1, matrix.panel<W>(panel + 1) + input * kPanelWidth};
+  static void present(const Matrix& matrix, int panel, int input, Workspace& /*workspace*/, PanelProduct<W>& product) {
+    product.panel = matrix.panel<W>(panel) + input * kPanelWidth;
+    product.next = matrix.panel<W>(panel + 1) + input * kPanelWidth;
   }
 };
 
-struct Fp8Decoder {
-  using Weights = BFloat16;
-  static constexpr int kDepth = kScaleBlock;
+template <typename Decoder, typename W>
+struct PackedSource {
+  using Weights = W;
+  static constexpr int kDepth = Decoder::kDepth;
+  static constexpr int kPairBytes = kPanelWidth * Decoder::kBits / 4;
 
-  // Shifted into the fields of an fp16, an E4M3 number is 2^-8 of its value, subnormal or not.
-  static HWY_INLINE hn::Vec<Words> widen(const int8_t* codes) {
-    const hn::Rebind<int16_t, Floats> shorts;
-    const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<int8_t, Floats>(), codes)));
-    const auto halves = hn::BitCast(hn::Rebind<Float16, Floats>(), hn::AndNot(hn::Set(shorts, 0x4000), shifted));
-    return hn::BitCast(Words(), hn::PromoteTo(Floats(), halves));
-  }
-
-  static Decoded<BFloat16> decode(const Matrix& matrix, int panel, int input, int depth, BFloat16* buffer) {
-    const int8_t* codes = matrix.panel<int8_t>(panel) + input * kPanelWidth;
-    for (int pair = 0; pair < depth * kPanelWidth; pair += 2 * kPanelWidth) {
-      HWY_UNROLL(4)
-      for (int output = 0; output < kPanelWidth; output += kLanes) {
-        const int8_t* even = codes + pair + output;
-        const auto words = hn::Or(hn::ShiftRight<16>(widen(even)), widen(even + kPanelWidth));
-        hn::StoreU(hn::BitCast(Pairs(), words), Pairs(), buffer + pair + 2 * output);
-      }
+  static HWY_INLINE void put(InputPair pair, int input, int output, W* weights) {
+    if constexpr (std::is_same_v<W, float>) {
+      store(pair.even, weights + panel_index<W>(input, output));
+      store(pair.odd, weights + panel_index<W>(input + 1, output));
+    } else {
+      const auto words = hn::Or(hn::ShiftRight<16>(hn::BitCast(Words(), pair.even)), hn::BitCast(Words(), pair.odd));
+      hn::StoreU(hn::BitCast(Pairs(), words), Pairs(), weights + input * kPanelWidth + 2 * output);
     }
-    const int block_row = panel * kPanelWidth / kScaleBlock;
-    return {buffer, 256 * matrix.scales[block_row * matrix.scale_columns() + input / kScaleBlock],
-            codes + depth * kPanelWidth};
+  }
+
+  static void present(const Matrix& matrix, int panel, int input, Workspace& workspace, PanelProduct<W>& product) {
+    auto* weights = reinterpret_cast<W*>(workspace.panel);
+    const uint8_t* codes = matrix.panel<uint8_t>(panel) + input / 2 * kPairBytes;
+    for (int i = 0, depth = product.depth; i < depth; i += 2, codes += kPairBytes) {
+      HWY_UNROLL(4)
+      for (int output = 0; output < kPanelWidth; output += kLanes)
+        put(Decoder::pair(codes + output), i, output, weights);
+    }
+    for (int output = 0; output < kPanelWidth; output += kLanes) {
+      store(Decoder::scale(matrix, panel * kPanelWidth + output, input), workspace.scales + output);
+    }
+    product.panel = weights;
+    product.output_scales = workspace.scales;
+    product.next = codes;
+    product.next_word_bytes = std::max<int>(Decoder::kBits / 2 / sizeof(W), 1);
   }
 };
 
-template <typename Decoder>
-void multiply_decoded(const Product& product, int first_panel, int end_panel, Workspace& workspace) {
-  using W = typename Decoder::Weights;
+template <typename Source>
+void multiply_from(const Product& product, int first_panel, int end_panel, Workspace& workspace) {
+  using W = typename Source::Weights;
   const Matrix& matrix = *product.matrix;
   auto* operands = reinterpret_cast<Operand<W>*>(workspace.operands);
   for (int first = 0; first < matrix.inputs; first += Workspace::kDepth) {
@@ -69,34 +71,47 @@ void multiply_decoded(const Product& product, int first_panel, int end_panel, Wo
                   operands + token * stride);
     }
     for (int panel = first_panel; panel < end_panel; ++panel) {
-      for (int input = 0; input < inputs; input += Decoder::kDepth) {
-        const int depth = std::min(Decoder::kDepth, inputs - input);
-        const auto decoded =
-            Decoder::decode(matrix, panel, first + input, depth, reinterpret_cast<W*>(workspace.panel));
-        multiply_panel<W>({.operands = operands + input,
-                           .operand_stride = stride,
-                           .panel = decoded.weights,
-                           .depth = depth,
-                           .scale = decoded.scale,
-                           .accumulates = product.accumulates || first + input > 0,
-                           .out = product.out.from(0, panel * kPanelWidth),
-                           .next = decoded.next,
-                           .next_word_bytes = size_of(matrix.format) == 1 ? 2 : 4},
-                          0, product.tokens);
+      for (int input = 0; input < inputs; input += Source::kDepth) {
+        PanelProduct<W> part{.operands = operands + input,
+                             .operand_stride = stride,
+                             .depth = std::min(Source::kDepth, inputs - input),
+                             .accumulates = product.accumulates || first + input > 0,
+                             .out = product.out.from(0, panel * kPanelWidth)};
+        Source::present(matrix, panel, first + input, workspace, part);
+        multiply_panel(part, 0, product.tokens);
       }
     }
   }
 }
 
-void multiply(const Product& product, int first_panel, int end_panel, Workspace& workspace) {
-  switch (product.matrix->format) {
+using Kernel = void(const Product&, int, int, Workspace&);
+
+template <typename Decoder>
+Kernel* packed_kernel(DType activations) {
+  return activations == DType::kFloat32 ? multiply_from<PackedSource<Decoder, float>>
+                                        : multiply_from<PackedSource<Decoder, BFloat16>>;
+}
+
+Kernel* kernel_for(const Matrix& matrix) {
+  switch (matrix.format) {
     case WeightFormat::kFloat32:
-      return multiply_decoded<PlainDecoder<float>>(product, first_panel, end_panel, workspace);
+      return multiply_from<PlainSource<float>>;
     case WeightFormat::kBFloat16:
-      return multiply_decoded<PlainDecoder<BFloat16>>(product, first_panel, end_panel, workspace);
+      return multiply_from<PlainSource<BFloat16>>;
     case WeightFormat::kFp8Block:
-      return multiply_decoded<Fp8Decoder>(product, first_panel, end_panel, workspace);
+      return packed_kernel<Fp8BlockDecoder>(matrix.activations);
+    case WeightFormat::kFp8Channel:
+      return packed_kernel<Fp8ChannelDecoder>(matrix.activations);
+    case WeightFormat::kInt4:
+      return packed_kernel<Int4Decoder>(matrix.activations);
+    case WeightFormat::kMxfp4:
+      return packed_kernel<Mxfp4Decoder>(matrix.activations);
   }
+  broken_invariant("a weight format has no kernel");
+}
+
+void multiply(const Product& product, int first_panel, int end_panel, Workspace& workspace) {
+  kernel_for (*product.matrix)(product, first_panel, end_panel, workspace);
 }
 
 }  // namespace

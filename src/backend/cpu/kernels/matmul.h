@@ -7,21 +7,33 @@
 
 namespace headrace::cpu {
 
-// A weight matrix as panels, one after another, padded with zeros to whole panels and an even depth.
+// A weight matrix as panels, one after another, padded with zeros to whole panels and an even depth. A panel of FP8
+// codes is [input][output], and one of 4-bit codes has a byte for each [pair of inputs][output].
 struct Matrix {
   int outputs = 0;
   int inputs = 0;
   WeightFormat format = WeightFormat::kFloat32;
+  DType activations = DType::kBFloat16;  // With kFloat32, a packed format's product rounds no input.
   std::byte* values = nullptr;
-  float* scales = nullptr;  // For kFp8Block: [ceil(outputs / kScaleBlock)][scale_columns()]
+  std::byte* scales = nullptr;
 
   int panels() const { return ceil_div(outputs, kPanelWidth); }
-  int depth() const { return round_up(inputs, 2); }
-  int scale_columns() const { return ceil_div(inputs, kScaleBlock); }
+  int64_t panel_bytes() const { return code_bytes(format, int64_t{kPanelWidth} * round_up(inputs, 2)); }
 
   template <typename T>
   T* panel(int index) const {
-    return reinterpret_cast<T*>(values) + int64_t{index} * kPanelWidth * depth();
+    return reinterpret_cast<T*>(values + index * panel_bytes());
+  }
+
+  // The scale of one weight. Channel and group scales of a panel's outputs are consecutive.
+  float& block_scale(int output, int input) const {
+    return reinterpret_cast<float*>(scales)[output / kScaleBlock * ceil_div(inputs, kScaleBlock) + input / kScaleBlock];
+  }
+  float& channel_scale(int output) const { return reinterpret_cast<float*>(scales)[output]; }
+  template <typename T>
+  T& group_scale(int output, int input) const {
+    const int64_t group = int64_t{output / kPanelWidth} * (inputs / kScaleGroup) + input / kScaleGroup;
+    return reinterpret_cast<T*>(scales)[group * kPanelWidth + output % kPanelWidth];
   }
 };
 

@@ -56,6 +56,7 @@ struct PanelProduct {
   int width = kPanelWidth;  // The outputs that the panel's words are laid out for.
   int depth;                // With BF16 weights an odd depth is rounded up, so the padding must be zero.
   float scale = 1;
+  const float* output_scales = nullptr;  // If set, one for each output, in place of `scale`.
   bool accumulates = false;
   Rows out;
   const void* next;         // Weights that the caller needs next, in as many words, to be fetched meanwhile.
@@ -133,9 +134,11 @@ HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_r
 
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) {
-      float* out = product.out[first_row + i / kVectors] + output + i % kVectors * kLanes;
+      const int column = output + i % kVectors * kLanes;
+      float* out = product.out[first_row + i / kVectors] + column;
+      const Vector scale = product.output_scales ? load(product.output_scales + column) : splat(product.scale);
       const Vector before = product.accumulates ? load(out) : splat(0);
-      store(hn::MulAdd(sums[i / kVectors][i % kVectors], splat(product.scale), before), out);
+      store(hn::MulAdd(sums[i / kVectors][i % kVectors], scale, before), out);
     }
   }
   return prefetcher;

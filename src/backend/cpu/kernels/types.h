@@ -34,6 +34,7 @@ struct alignas(64) Workspace {
 
   float operands[kRows * (kDepth + 32)];
   float panel[kPanelWidth * kMaxHeadSize];
+  float scales[kPanelWidth];
   float sums[kRows * kMaxHeadSize];
   float scores[kRows * kPanelWidth];
   float probabilities[kRows * kPanelWidth];

@@ -1,5 +1,6 @@
 #include "backend/cpu/kernels/vector.h"
 
+#include <algorithm>
 #include <cmath>
 
 #undef HWY_TARGET_INCLUDE
@@ -37,6 +38,24 @@ void apply_silu_gate(std::span<float> x, const float* gate) {
 
 void apply_sigmoid_gate(std::span<float> x, const float* gate) {
   combine(x.data(), gate, x.size(), x.data(), [](Vector a, Vector b) HWY_ATTR { return hn::Mul(a, sigmoid(b)); });
+}
+
+HWY_INLINE Vector soft_limit(Vector x, float limit) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Mul(splat(limit), hn::Tanh(Floats(), hn::Mul(x, splat(1 / limit)))));
+}
+
+void apply_situ_gate(std::span<float> x, const float* gate, float gate_limit, float limit) {
+  combine(x.data(), gate, x.size(), x.data(), [=](Vector a, Vector b) HWY_ATTR {
+    return hn::Mul(soft_limit(a, limit), hn::Mul(soft_limit(b, gate_limit), sigmoid(b)));
+  });
+}
+
+float dot(std::span<const float> a, const float* b) {
+  Vector sum = splat(0);
+  for (size_t i = 0; i < a.size(); i += kLanes) {
+    sum = hn::MulAdd(hn::LoadN(Floats(), &a[i], a.size() - i), hn::LoadN(Floats(), b + i, a.size() - i), sum);
+  }
+  return hn::ReduceSum(Floats(), sum);
 }
 
 void add_scaled(std::span<const float> x, float factor, float* out) {
@@ -94,6 +113,8 @@ HWY_EXPORT(vector_target);
 HWY_EXPORT(rms_norm);
 HWY_EXPORT(apply_silu_gate);
 HWY_EXPORT(apply_sigmoid_gate);
+HWY_EXPORT(apply_situ_gate);
+HWY_EXPORT(dot);
 HWY_EXPORT(add_scaled);
 HWY_EXPORT(rotate);
 HWY_EXPORT(finite_maximum);
@@ -109,6 +130,12 @@ void apply_silu_gate(std::span<float> x, const float* gate) { HWY_DYNAMIC_DISPAT
 
 void apply_sigmoid_gate(std::span<float> x, const float* gate) { HWY_DYNAMIC_DISPATCH(apply_sigmoid_gate)(x, gate); }
 
+void apply_situ_gate(std::span<float> x, const float* gate, float gate_limit, float limit) {
+  HWY_DYNAMIC_DISPATCH(apply_situ_gate)(x, gate, gate_limit, limit);
+}
+
+float dot(std::span<const float> a, const float* b) { return HWY_DYNAMIC_DISPATCH(dot)(a, b); }
+
 void add_scaled(std::span<const float> x, float factor, float* out) {
   HWY_DYNAMIC_DISPATCH(add_scaled)(x, factor, out);
 }
@@ -119,6 +146,11 @@ std::optional<float> finite_maximum(std::span<const float> x) { return HWY_DYNAM
 
 double exponentiate(std::span<const float> x, float shift, float factor, float* out) {
   return HWY_DYNAMIC_DISPATCH(exponentiate)(x, shift, factor, out);
+}
+
+void softmax(std::span<float> x) {
+  const auto total = static_cast<float>(exponentiate(x, std::ranges::max(x), 1, x.data()));
+  for (float& power : x) power /= total;
 }
 
 }  // namespace headrace::cpu

@@ -15,14 +15,15 @@ namespace {
 
 static_assert(kPageTokenMultiple % kTileTokens == 0);
 
-// Caches a pass's keys and values, and attends to each sequence's cache.
+// Caches a pass's keys and values, and attends to each sequence's cache. A chunk is cached like a sequence of its own.
 class PagedAttention {
  public:
-  PagedAttention(const AttentionShape& shape, LayerSetup& setup)
-      : cache_{.shape = shape,
+  PagedAttention(const AttentionShape& shape, bool is_chunked, LayerSetup& setup)
+      : chunks_(is_chunked ? setup.layout.chunks : std::nullopt),
+        cache_{.shape = shape,
                .dtype = setup.model.dtype,
                .page_bytes = setup.layout.page_bytes,
-               .page_tokens = setup.layout.page_tokens},
+               .page_tokens = chunks_ ? chunks_->page_tokens : setup.layout.page_tokens},
         offset_(setup.layout.kv_offsets[setup.attention_blocks++]),
         out_(setup.add_buffer(shape.heads * shape.value_size)) {}
 
@@ -35,7 +36,7 @@ class PagedAttention {
     executor.pool().run(static_cast<int>(pieces_.size()), [&](int task, int /*thread*/) {
       const Segment& piece = pieces_[task];
       for (int i = 0; i < piece.tokens; ++i) prepare(piece.first_token + i, piece.position + i);
-      append(cache_of(pass, piece), piece.position, piece.tokens, keys.from(piece.first_token),
+      append(cache_of(pass, piece), cached_before(piece.position), piece.tokens, keys.from(piece.first_token),
              values.from(piece.first_token));
     });
 
@@ -50,10 +51,12 @@ class PagedAttention {
   }
 
  private:
+  int cached_before(int position) const { return chunks_ ? chunks_->offset_of(position) : position; }
+
   KvCache cache_of(const Pass& pass, const Segment& segment) const {
     KvCache cache = cache_;
     cache.base = pass.arena + offset_;
-    cache.pages = segment.row->kv_pages;
+    cache.pages = chunks_ ? segment.row->chunk_pages : segment.row->kv_pages;
     return cache;
   }
 
@@ -62,7 +65,7 @@ class PagedAttention {
     for (const Segment& segment : pass.segments) {
       for (int done = 0; done < segment.tokens; done += pieces_.back().tokens) {
         const int position = segment.position + done;
-        const int tokens = std::min(segment.tokens - done, kTileTokens - position % kTileTokens);
+        const int tokens = std::min(segment.tokens - done, kTileTokens - cached_before(position) % kTileTokens);
         pieces_.push_back({segment.row, segment.first_token + done, tokens, position});
       }
     }
@@ -80,7 +83,7 @@ class PagedAttention {
           tasks_.emplace_back(&segment, Queries{.kv_head = kv_head,
                                                 .first = first,
                                                 .count = std::min(most, count - first),
-                                                .position = segment.position,
+                                                .position = cached_before(segment.position),
                                                 .in = in.from(segment.first_token),
                                                 .out = out.from(segment.first_token)});
         }
@@ -88,11 +91,60 @@ class PagedAttention {
     }
   }
 
+  std::optional<ChunkLayout> chunks_;
   KvCache cache_;
   int64_t offset_;
   Buffer out_;
   std::vector<Segment> pieces_;
   std::vector<std::pair<const Segment*, Queries>> tasks_;
+};
+
+// Rotary positions. Without frequencies it does nothing.
+class Rotary {
+ public:
+  Rotary(const std::vector<float>& frequencies, LayerSetup& setup)
+      : pairs_(static_cast<int>(frequencies.size())), rotations_(setup.rotations) {
+    if (pairs_ > 0 && std::exchange(setup.rotated_frequencies, frequencies) != frequencies) {
+      new_frequencies_ = frequencies;
+    }
+  }
+
+  // Returns a function that rotates a head of the pass's `token`.
+  auto at(int token, int position, const Executor& executor) const {
+    float* rotation = executor.rows(rotations_)[token];
+    for (size_t i = 0; i < new_frequencies_.size(); ++i) {
+      const float angle = static_cast<float>(position) * new_frequencies_[i];
+      rotation[i] = std::cos(angle);
+      rotation[pairs_ + i] = std::sin(angle);
+    }
+    return [this, rotation](float* head) { rotate(head, rotation, pairs_); };
+  }
+
+ private:
+  int pairs_;
+  Buffer rotations_;
+  std::vector<float> new_frequencies_;  // Empty if an earlier layer leaves the right rotations.
+};
+
+// Takes the heads' results through their gate, if there is one, and into the residual stream.
+class GatedOutput {
+ public:
+  GatedOutput(const std::optional<Weight>& gate, const Weight& output, LayerSetup& setup)
+      : gate_(Projection::if_any(gate, setup)), output_(setup.weights.add(output)) {}
+
+  void add(const Pass& pass, Executor& executor, Rows mixed) const {
+    if (gate_) {
+      const Product gate = gate_->of(pass.input, pass.tokens, executor);
+      executor.multiply({gate});
+      const size_t width = output_->inputs;
+      executor.for_tokens(pass.tokens, [&](int token) { apply_sigmoid_gate({mixed[token], width}, gate.out[token]); });
+    }
+    executor.multiply({pass.into_residual(output_, mixed)});
+  }
+
+ private:
+  std::optional<Projection> gate_;
+  const Matrix* output_;
 };
 
 class GroupedAttentionLayer final : public Layer {
@@ -102,22 +154,17 @@ class GroupedAttentionLayer final : public Layer {
         query_(block.query, setup),
         key_(block.key, setup),
         value_(block.value, setup),
-        gate_(Projection::if_any(block.gate, setup)),
-        output_(setup.weights.add(block.output)),
+        output_(block.gate, block.output, setup),
         query_norm_(block.query_norm),
         key_norm_(block.key_norm),
-        rotated_pairs_(static_cast<int>(block.frequencies.size())),
-        rotations_(setup.rotations),
+        rotary_(block.frequencies, setup),
+        temperature_(block.temperature),
         attention_({.heads = block.heads,
                     .kv_heads = block.kv_heads,
                     .key_size = block.head_size,
                     .value_size = block.head_size,
                     .scale = block.scale},
-                   setup) {
-    if (std::exchange(setup.rotated_frequencies, block.frequencies) != block.frequencies) {
-      new_frequencies_ = block.frequencies;
-    }
-  }
+                   block.chunk > 0, setup) {}
 
  private:
   void add_output(const Pass& pass, Executor& executor) override {
@@ -125,47 +172,32 @@ class GroupedAttentionLayer final : public Layer {
     const Product key = key_.of(pass.input, pass.tokens, executor);
     const Product value = value_.of(pass.input, pass.tokens, executor);
     executor.multiply({query, key, value});
-    const Rows rotations = executor.rows(rotations_);
     const Rows mixed = attention_.run(pass, executor, query.out, key.out, value.out, [&](int token, int position) {
-      update_rotation(position, rotations[token]);
-      place_heads(query.out[token], attention_.shape().heads, query_norm_, rotations[token]);
-      place_heads(key.out[token], attention_.shape().kv_heads, key_norm_, rotations[token]);
+      const auto turn = rotary_.at(token, position, executor);
+      place_heads(query.out[token], attention_.shape().heads, query_norm_, turn);
+      place_heads(key.out[token], attention_.shape().kv_heads, key_norm_, turn);
+      if (!temperature_) return;
+      const int intervals = (position + 1) / temperature_->interval;
+      rescale({query.out[token], static_cast<size_t>(query.matrix->outputs)},
+              1 + temperature_->gain * std::log1p(static_cast<float>(intervals)));
     });
-    if (gate_) gate_heads(pass, executor, mixed);
-    executor.multiply({pass.into_residual(output_, mixed)});
+    output_.add(pass, executor, mixed);
   }
 
-  void gate_heads(const Pass& pass, Executor& executor, Rows mixed) const {
-    const Product gate = gate_->of(pass.input, pass.tokens, executor);
-    executor.multiply({gate});
-    const size_t width = output_->inputs;
-    executor.for_tokens(pass.tokens, [&](int token) { apply_sigmoid_gate({mixed[token], width}, gate.out[token]); });
-  }
-
-  void update_rotation(int position, float* rotation) const {
-    const size_t half = new_frequencies_.size();
-    for (size_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(position) * new_frequencies_[i];
-      rotation[i] = std::cos(angle);
-      rotation[half + i] = std::sin(angle);
-    }
-  }
-
-  void place_heads(float* row, int heads, const std::optional<Norm>& norm, const float* rotation) const {
+  template <typename Turn>
+  void place_heads(float* row, int heads, const std::optional<Norm>& norm, const Turn& turn) const {
     const int size = attention_.shape().key_size;
     for (float* head = row; head < row + heads * size; head += size) {
       if (norm) norm->apply(head, head);
-      rotate(head, rotation, rotated_pairs_);
+      turn(head);
     }
   }
 
   Projection query_, key_, value_;
-  std::optional<Projection> gate_;
-  const Matrix* output_;
+  GatedOutput output_;
   std::optional<Norm> query_norm_, key_norm_;
-  int rotated_pairs_;
-  Buffer rotations_;
-  std::vector<float> new_frequencies_;  // Empty if an earlier layer leaves the right rotations.
+  Rotary rotary_;
+  std::optional<GroupedAttention::Temperature> temperature_;
   PagedAttention attention_;
 };
 
@@ -180,9 +212,11 @@ class LatentAttentionLayer final : public Layer {
   LatentAttentionLayer(const LatentAttention& block, LayerSetup& setup)
       : Layer(block.norm),
         heads_(block.heads),
-        query_(block.query, setup),
+        query_(block.query_latent ? block.query_latent->down : block.query, setup),
         compress_(block.compress, setup),
         latent_norm_(block.latent_norm),
+        rotary_(block.frequencies, setup),
+        output_(block.gate, block.output, setup),
         folded_(setup.add_buffer(heads_ * kKey)),
         mixed_(setup.add_buffer(heads_ * kHead)),
         attention_({.heads = heads_,
@@ -191,33 +225,50 @@ class LatentAttentionLayer final : public Layer {
                     .value_size = kLatent,
                     .values_in_keys = true,
                     .scale = block.scale},
-                   setup) {
+                   /*is_chunked=*/false, setup) {
+    if (block.query_latent) query_up_.emplace(QueryUp{Norm(block.query_latent->norm), Projection(block.query, setup)});
     for (int head = 0; head < heads_; ++head) {
       fold_keys_.push_back(setup.weights.add(block.expand, {2 * head * kHead, kHead, /*transposed=*/true}));
       expand_values_.push_back(setup.weights.add(block.expand, {(2 * head + 1) * kHead, kHead}));
     }
-    output_ = setup.weights.add(block.output);
   }
 
  private:
+  // The second half of a low-rank query.
+  struct QueryUp {
+    Norm norm;
+    Projection projection;
+
+    Rows of(Rows latent, int tokens, Executor& executor) const {
+      executor.for_tokens(tokens, [&](int token) { norm.apply(latent[token], latent[token]); });
+      const Product product = projection.of(latent, tokens, executor);
+      executor.multiply({product});
+      return product.out;
+    }
+  };
+
   void add_output(const Pass& pass, Executor& executor) override {
     const Product query = query_.of(pass.input, pass.tokens, executor);
     const Product key = compress_.of(pass.input, pass.tokens, executor);
     executor.multiply({query, key});
+    const Rows queries = query_up_ ? query_up_->of(query.out, pass.tokens, executor) : query.out;
 
     const Rows folded = executor.rows(folded_);
-    multiply_heads(executor, fold_keys_, pass.tokens, query.out, kHead + kShared, folded, kKey);
-    const Rows latents = attention_.run(pass, executor, folded, key.out, key.out, [&](int token, int /*position*/) {
+    multiply_heads(executor, fold_keys_, pass.tokens, queries, kHead + kShared, folded, kKey);
+    const Rows latents = attention_.run(pass, executor, folded, key.out, key.out, [&](int token, int position) {
+      const auto turn = rotary_.at(token, position, executor);
       latent_norm_.apply(key.out[token], key.out[token]);
+      turn(key.out[token] + kLatent);
       for (int head = 0; head < heads_; ++head) {
-        std::copy_n(query.out[token] + head * (kHead + kShared) + kHead, kShared,
-                    folded[token] + head * kKey + kLatent);
+        float* shared = folded[token] + head * kKey + kLatent;
+        std::copy_n(queries[token] + head * (kHead + kShared) + kHead, kShared, shared);
+        turn(shared);
       }
     });
 
     const Rows mixed = executor.rows(mixed_);
     multiply_heads(executor, expand_values_, pass.tokens, latents, kLatent, mixed, kHead);
-    executor.multiply({pass.into_residual(output_, mixed)});
+    output_.add(pass, executor, mixed);
   }
 
   void multiply_heads(Executor& executor, const std::vector<const Matrix*>& matrices, int tokens, Rows in, int in_size,
@@ -231,11 +282,13 @@ class LatentAttentionLayer final : public Layer {
 
   int heads_;
   Projection query_, compress_;
+  std::optional<QueryUp> query_up_;
   Norm latent_norm_;
+  Rotary rotary_;
+  GatedOutput output_;
   Buffer folded_, mixed_;
   PagedAttention attention_;
   std::vector<const Matrix*> fold_keys_, expand_values_;
-  const Matrix* output_ = nullptr;
   std::vector<Product> products_;
 };
 

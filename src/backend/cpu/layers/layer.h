@@ -28,8 +28,8 @@ struct Segment {
 struct Pass {
   std::span<const Segment> segments;
   int tokens = 0;
-  Rows residual;
-  Rows input;  // The residual stream after the layer's norm.
+  Rows residual;  // The stream's sum.
+  Rows input;     // What the layer reads of the stream, after its norm.
   std::byte* arena = nullptr;
   std::span<uint8_t> reached_experts;  // A flag for each routed expert of the model, over the whole step.
 
@@ -45,9 +45,9 @@ class Layer {
   Layer& operator=(const Layer&) = delete;
   virtual ~Layer() = default;
 
-  // Adds the block's output to the residual stream.
-  void run(const Pass& pass, Executor& executor) {
-    executor.for_tokens(pass.tokens, [&](int token) { norm_.apply(pass.residual[token], pass.input[token]); });
+  // Adds the block's output for `source` to the residual stream.
+  void run(const Pass& pass, Rows source, Executor& executor) {
+    executor.for_tokens(pass.tokens, [&](int token) { norm_.apply(source[token], pass.input[token]); });
     add_output(pass, executor);
   }
 
