@@ -39,27 +39,27 @@ class Conformance : public ::testing::TestWithParam<Case> {
     return rig.finish_alone(rig.seat(0, text, forcing(0)));
   }
 
-  // What rounding to the format costs this model: its error on the CPU against fp32.
-  double format_error() const {
-    static std::map<Case, double> errors;
-    if (!errors.contains(GetParam())) {
-      const std::vector<Token> text = random_tokens(300, 99);
-      errors[GetParam()] =
-          mean_error(score_on_cpu(model, text), score_on_cpu(tiny_model(family, WeightFormat::kFloat32), text), model);
+  // What rounding to a format costs this family: its error on the CPU against fp32.
+  double error_of(WeightFormat rounded) const {
+    static std::map<std::pair<Family, WeightFormat>, double> errors;
+    if (!errors.contains({family, rounded})) {
+      const auto score = [&](WeightFormat in) { return score_on_cpu(tiny_model(family, in), random_tokens(300, 99)); };
+      errors[{family, rounded}] = mean_error(score(rounded), score(WeightFormat::kFloat32), model);
     }
-    return errors[GetParam()];
+    return errors[{family, rounded}];
   }
 
   // The CPU sums in one order, so its results never depend on the shape of a step. The GPU's kernels round differently
   // from one another. In FP8 each run may round activations as coarsely as the format rounds weights, which makes two
-  // runs differ by up to sqrt(2) format errors. In BF16 the results of products are rounded as well.
+  // runs differ by up to sqrt(2) format errors. In BF16 the results of products are rounded as well. The 4-bit
+  // formats round no activation, so they get no more room than BF16.
   void expect_agreement(std::string_view what, const Scores& actual, const Scores& expected) const {
     if (device == Device::kCpu) {
       EXPECT_TRUE(identical(actual, expected)) << what;
       return;
     }
     const double error = mean_error(actual, expected, model);
-    const double tolerance = format_error() * (format == WeightFormat::kFp8Block ? 2 : 3);
+    const double tolerance = std::max(3 * error_of(WeightFormat::kBFloat16), is_fp8(format) ? 2 * error_of(format) : 0);
     fmt::print("{}: mean logprob error {:.5f}, tolerance {:.5f}\n", what, error, tolerance);
     EXPECT_LE(error, tolerance) << what;
   }
@@ -146,6 +146,7 @@ TEST_P(Conformance, AReusedSlotRemembersNothing) {
 
 TEST_P(Conformance, RowsCanForkFromOneSlotWithoutChangingIt) {
   Rig rig(device, model, options());
+  if (rig.backend().capacity().layout.chunks) GTEST_SKIP() << "a chunk's pages are not shared";
   const int shared = rig.backend().capacity().layout.page_tokens;
   const auto seat = [&](int lane) -> Sequence& {
     std::vector<Token> prompt = random_tokens(shared, 3);
@@ -331,27 +332,62 @@ TEST_P(Conformance, ScoresOnlyTheTokensAskedFor) {
 }
 
 TEST_P(Conformance, CountsTheExpertsThatRealTokensReach) {
-  const int blocks = count_expert_blocks(model);  // Each picks 2 of 8.
+  const int blocks = count_expert_blocks(model);  // Each has 8.
+  int active = 0;
+  for (const Experts* block : expert_blocks(model)) active += block->active;
   Rig rig(device, model, options());
   EXPECT_EQ(rig.run({rig.seat(0, random_tokens(200, 9)).prefill()}).distinct_experts, 8 * blocks);
-  EXPECT_EQ(rig.run({rig[0].decode()}).distinct_experts, 2 * blocks);
+  EXPECT_EQ(rig.run({rig[0].decode()}).distinct_experts, active);
   EXPECT_EQ(rig.run({}).distinct_experts, 0);
 
   // Equal sequences reach the same experts, so any more come from padding.
   for (int lane = 0; lane < kLastLane; ++lane) rig.finish_alone(rig.seat(lane, random_tokens(2, 9)));
-  for (const int batch : {kLastLane, 3}) EXPECT_EQ(rig.run(decode_lanes(rig, 0, batch)).distinct_experts, 2 * blocks);
+  for (const int batch : {kLastLane, 3}) EXPECT_EQ(rig.run(decode_lanes(rig, 0, batch)).distinct_experts, active);
+}
+
+// The rank holds five experts of eight, of which one has scales of 0 and one of 1e-30. Small batches leave some empty.
+TEST_P(Conformance, SomeOfTheExpertsIgnorePoisonAndEarlierBatches) {
+  StoredScales scales;
+  if (expert_blocks(model).empty()) GTEST_SKIP() << "no experts";
+  for (Experts* block : expert_blocks(model)) {
+    scales.degenerate(*block);
+    *block = holding(*block, {7, 4, 0, 1, 5});
+  }
+  const std::vector<Token> text = random_tokens(300, 10);
+  const auto run = [&](std::optional<Poison> poison) {
+    Rig rig(device, model, options(poison));
+    rig.finish_alone(rig.seat(0, text, forcing(0)));
+    start_lanes(rig, 1, kLastLane);
+    for (const int batch : {1, 2, kLastLane, 3, 9, 1}) rig.run(decode_lanes(rig, 1, batch));
+    return rig.all_scores();
+  };
+  const Scores clean = run(Poison::kZero);
+  for (const auto poison : {std::optional<Poison>(), {Poison::kNan}, {Poison::kHuge}}) {
+    EXPECT_TRUE(identical(run(poison), clean));
+  }
+
+  Rig rig(device, model, options());
+  const Scores on_cpu = score_on_cpu(model, text);
+  expect_agreement("prefill against the CPU", Scores(clean.begin(), clean.begin() + std::ssize(text)), on_cpu);
+  Sequence& sequence = rig.seat(0, text, forcing(0));
+  while (sequence.position < std::ssize(text)) rig.run({sequence.prefill(3)});
+  expect_agreement("small steps against the CPU", sequence.scores, on_cpu);
 }
 
 std::string name_of(const ::testing::TestParamInfo<Case>& info) {
-  constexpr std::array kFamilies = {"Dense", "Hybrid", "Bounded", "Gated"};
-  constexpr std::array kFormats = {"Fp32", "Bf16", "Fp8"};
+  constexpr std::array kFamilies = {"Dense", "Hybrid", "Mixed", "Gated", "KimiK3", "KimiK2", "Llama4"};
+  constexpr std::array kFormats = {"Fp32", "Bf16", "Fp8", "Fp8Channel", "Int4", "Mxfp4"};
   const auto [device, family, format] = info.param;
   return std::string(kFamilies.at(static_cast<int>(family))) + kFormats.at(static_cast<int>(format));
 }
 
-// The bound on the decay meets no weight, so one format is enough for it.
+// The large families come only in their published formats.
 std::vector<Case> cases(Device device, std::initializer_list<WeightFormat> formats) {
-  std::vector<Case> all = {{device, Family::kBounded, WeightFormat::kBFloat16}};
+  std::vector<Case> all = {{device, Family::kKimiK3, WeightFormat::kMxfp4},
+                           {device, Family::kKimiK2, WeightFormat::kInt4},
+                           {device, Family::kKimiK2, WeightFormat::kFp8Block},
+                           {device, Family::kLlama4, WeightFormat::kFp8Channel},
+                           {device, Family::kMixed, WeightFormat::kFp8Block}};
   for (const Family family : {Family::kDense, Family::kHybrid, Family::kGated}) {
     for (const WeightFormat format : formats) all.emplace_back(device, family, format);
   }

@@ -8,6 +8,25 @@
 #include "core/error.h"
 
 namespace headrace::testing {
+namespace {
+
+// Leaves the first `count` tokens in `row`, and returns a row of the others.
+Row split(Row& row, int count) {
+  Row rest = row;
+  const int scored = std::clamp<int>(count - row.first_scored, 0, std::ssize(row.scored));
+  row.tokens = row.tokens.first(count);
+  row.scored = row.scored.first(scored);
+  row.first_scored = std::min(row.first_scored, count - 1);
+  row.draws = false;
+  rest.position += count;
+  rest.tokens = rest.tokens.subspan(count);
+  rest.scored = rest.scored.subspan(scored);
+  rest.first_scored = std::max(rest.first_scored - count, 0);
+  rest.read_state = rest.write_state;
+  return rest;
+}
+
+}  // namespace
 
 Row Sequence::prefill(int count) {
   const std::span<const Token> rest = std::span(prompt).subspan(position);
@@ -27,6 +46,7 @@ Row Sequence::decode() {
           .phase = Phase::kDecode,
           .position = position++,
           .kv_pages = kv_pages,
+          .chunk_pages = chunk_pages,
           .read_state = read_state,
           .write_state = state,
           .draws = true,
@@ -58,9 +78,15 @@ Sequence& Rig::seat(int lane, std::span<const Token> prompt, const Sampling& sam
   // Pages are dealt from both ends of the share in turn, so that consecutive ones are not adjacent.
   const Capacity& capacity = backend_->capacity();
   const int share = capacity.pages / static_cast<int>(sequences_.size());
+  const CacheLayout& layout = capacity.layout;
+  const int last_chunk_page =
+      layout.state_pages + (layout.chunks ? layout.chunks->pages_for(0, capacity.max_model_len) : 0);
   for (int i = 0; i < share; ++i) {
     const Page page{lane * share + (i % 2 == 0 ? i / 2 : share - 1 - i / 2)};
-    (i >= 1 && i <= capacity.layout.state_pages ? sequence.state : sequence.kv_pages).push_back(page);
+    (i == 0 || i > last_chunk_page ? sequence.kv_pages
+     : i <= layout.state_pages     ? sequence.state
+                                   : sequence.chunk_pages)
+        .push_back(page);
   }
   return sequence;
 }
@@ -82,9 +108,21 @@ StepResult Rig::collect(const std::vector<Row>& rows) {
   return result;
 }
 
-StepResult Rig::run(const std::vector<Row>& rows) {
+StepResult Rig::run(std::vector<Row> rows) {
+  const auto& chunks = backend_->capacity().layout.chunks;
+  std::vector<Row> later;
+  for (Row& row : rows) {
+    if (chunks && row.token_count() > chunks->room_at(row.position))
+      later.push_back(split(row, chunks->room_at(row.position)));
+  }
   backend_->launch(rows);
-  return collect(rows);
+  StepResult result = collect(rows);
+  if (later.empty()) return result;
+  const StepResult rest = run(later);
+  result.drawn.insert(result.drawn.end(), rest.drawn.begin(), rest.drawn.end());
+  result.scored.insert(result.scored.end(), rest.scored.begin(), rest.scored.end());
+  result.distinct_experts = std::max(result.distinct_experts, rest.distinct_experts);
+  return result;
 }
 
 Scores Rig::finish_alone(Sequence& sequence, int decode_steps) {

@@ -30,7 +30,7 @@ struct Sequence {
 
   Lane lane{};
   std::vector<Token> prompt;
-  std::vector<Page> kv_pages, state;
+  std::vector<Page> kv_pages, chunk_pages, state;
   int position = 0;
   std::optional<int> top_logprobs = 3;
   Scores scores;  // Of the prompt's tokens from the second on, and then of the drawn tokens.
@@ -50,7 +50,8 @@ class Rig {
 
   // Files the result of `rows`, the oldest step in flight, under their sequences.
   StepResult collect(const std::vector<Row>& rows);
-  StepResult run(const std::vector<Row>& rows);
+  // Rows that cross the edge of an attention chunk go on in further steps, which count the most experts of any.
+  StepResult run(std::vector<Row> rows);
 
   // Prefills the rest of the prompt and decodes, with no other row in the steps.
   Scores finish_alone(Sequence& sequence, int decode_steps = 0);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <string>
 
 #include "core/error.h"
@@ -12,7 +13,10 @@ namespace {
 
 class Builder {
  public:
-  Builder(int hidden, WeightFormat format) : hidden_(hidden), format_(format) {}
+  Builder(int hidden, WeightFormat format)
+      : hidden_(hidden),
+        expert_format_(format),
+        format_(is_4bit(format) || format == WeightFormat::kFp8Channel ? WeightFormat::kBFloat16 : format) {}
 
   Weight weight(int rows, int cols, WeightFormat format, float center, float spread) {
     ++count_;
@@ -56,6 +60,13 @@ class Builder {
     return block;
   }
 
+  DeltaRule partly_quantized_delta_net(int heads, int key_heads) {
+    DeltaRule block = gated_delta_net(heads, key_heads);
+    block.decay = DeltaRule::HeadDecay{unquantized(heads, hidden_)};
+    block.beta = unquantized(heads, hidden_);
+    return block;
+  }
+
   LatentAttention latent_attention(int heads) {
     using Block = LatentAttention;
     return {.norm = norm(hidden_),
@@ -66,6 +77,19 @@ class Builder {
             .latent_norm = norm(Block::kLatentSize),
             .expand = unquantized(heads * 2 * Block::kHeadSize, Block::kLatentSize),
             .output = matrix(hidden_, heads * Block::kHeadSize)};
+  }
+
+  LatentAttention low_rank_attention(int heads, int rank) {
+    LatentAttention block = latent_attention(heads);
+    block.query_latent = {matrix(rank, hidden_), norm(rank)};
+    block.query = matrix(block.query.rows, rank, kQueryGain);
+    return block;
+  }
+
+  LatentAttention rotary_latent_attention(int heads) {
+    LatentAttention block = low_rank_attention(heads, 128);
+    block.frequencies = frequencies(LatentAttention::kSharedKeySize);
+    return block;
   }
 
   GroupedAttention grouped_attention(int heads, int kv_heads, int size, bool has_head_norms) {
@@ -82,7 +106,7 @@ class Builder {
       block.query_norm = norm(size);
       block.key_norm = norm(size);
     }
-    for (int i = 0; i < size; i += 2) block.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / size)));
+    block.frequencies = frequencies(size);
     return block;
   }
 
@@ -93,7 +117,12 @@ class Builder {
     return block;
   }
 
-  GatedMlp mlp(int width) { return {matrix(width, hidden_), matrix(width, hidden_), matrix(hidden_, width)}; }
+  GatedMlp mlp(int width) { return mlp(width, hidden_, format_); }
+  GatedMlp mlp(int width, int channels, WeightFormat format) {
+    GatedMlp result{matrix(width, channels), matrix(width, channels), matrix(channels, width), situ_};
+    result.gate.format = result.up.format = result.down.format = format;
+    return result;
+  }
   FeedForward feed_forward(int width) { return {norm(hidden_), mlp(width)}; }
 
   Experts experts(int count, int active, int width) {
@@ -103,7 +132,7 @@ class Builder {
                   .active = active,
                   .scale = 1.2F,
                   .shared = mlp(width)};
-    for (int i = 0; i < count; ++i) block.routed.push_back(mlp(width));
+    for (int i = 0; i < count; ++i) block.routed.push_back(mlp(width, hidden_, expert_format_));
     return block;
   }
 
@@ -116,9 +145,68 @@ class Builder {
     return block;
   }
 
+  Experts latent_experts(int count, int active, int width, int rank) {
+    Experts block = experts(count, active, width);
+    block.latent = {matrix(rank, hidden_), norm(rank), matrix(hidden_, rank)};
+    for (GatedMlp& expert : block.routed) expert = mlp(width, rank, expert_format_);
+    block.shared = mlp(2 * width);
+    return block;
+  }
+
+  Experts grouped_experts(int count, int active, int width) {
+    Experts block = experts(count, active, width);
+    block.groups = count / 2;
+    block.active_groups = active;
+    return block;
+  }
+
+  Experts input_scaling_experts(int count, int width) {
+    Experts block = experts(count, 1, width);
+    block.selection_bias.reset();
+    block.scale = 1;
+    block.renormalize = false;
+    block.scales_input = true;
+    return block;
+  }
+
+  std::vector<Block> kimi_k3() {
+    situ_ = Situ{.gate_limit = 2, .up_limit = 3};  // Low enough to act on these values.
+    DeltaRule delta = kimi_delta_attention(2, -5);
+    delta.gate = matrix(delta.value.rows, hidden_);
+    LatentAttention attention = low_rank_attention(4, 128);
+    attention.gate = matrix(attention.output.cols, hidden_);
+    return {delta, feed_forward(256), attention, latent_experts(8, 3, 256, 128)};
+  }
+
+  // The chunks' edges fall inside tiles.
+  std::vector<Block> llama4() {
+    GroupedAttention chunked = grouped_attention(5, 1, 128, true);
+    chunked.chunk = 88;
+    GroupedAttention whole = grouped_attention(5, 1, 128, false);
+    whole.frequencies.clear();
+    whole.temperature = {.interval = 50, .gain = 0.3F};
+    return {chunked, feed_forward(256), whole, input_scaling_experts(8, 128)};
+  }
+
+  // Every mixer saves.
+  std::vector<ResidualMix> mixes(int blocks) {
+    std::vector<ResidualMix> all;
+    for (int site = 0; site <= blocks; ++site) {
+      const float spread = std::sqrt(3.0F / static_cast<float>(hidden_));
+      all.push_back({norm(hidden_), vector(hidden_, 0, spread), site % 2 == 0 && site < blocks});
+    }
+    return all;
+  }
+
  private:
   static constexpr float kQueryGain = 2;  // Sharpens attention, so that a wrong token in the cache shows.
   static constexpr int kHeadSize = DeltaRule::kHeadSize;
+
+  static std::vector<float> frequencies(int size) {
+    std::vector<float> all;
+    for (int i = 0; i < size; i += 2) all.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / size)));
+    return all;
+  }
 
   DeltaRule::LowRank low_rank(int width) { return {matrix(kHeadSize, hidden_), unquantized(width, kHeadSize)}; }
   Weight filter(int heads) {
@@ -143,7 +231,8 @@ class Builder {
   }
 
   int hidden_;
-  WeightFormat format_;
+  WeightFormat expert_format_, format_;
+  std::optional<Situ> situ_;
   int count_ = 0;
 };
 
@@ -155,9 +244,16 @@ std::vector<Block> blocks_of(Family family, Builder& make) {
     case Family::kHybrid:
       return {make.kimi_delta_attention(2), make.feed_forward(384),       make.latent_attention(4),
               make.experts(8, 2, 128),      make.kimi_delta_attention(2), make.experts(8, 2, 128)};
-    case Family::kBounded:
-      return {make.kimi_delta_attention(2, -5), make.feed_forward(128), make.latent_attention(4),
+    case Family::kMixed:
+      return {make.partly_quantized_delta_net(4, 2), make.feed_forward(128), make.gated_attention(8, 2, 256),
               make.feed_forward(128)};
+    case Family::kKimiK3:
+      return make.kimi_k3();
+    case Family::kKimiK2:
+      return {make.rotary_latent_attention(4), make.feed_forward(256), make.rotary_latent_attention(4),
+              make.grouped_experts(8, 2, 128)};
+    case Family::kLlama4:
+      return make.llama4();
     case Family::kGated:
       return {make.gated_delta_net(4, 2), make.softmax_experts(8, 2, 128), make.gated_attention(8, 2, 256),
               make.softmax_experts(8, 2, 128)};
@@ -182,7 +278,54 @@ Model tiny_model(Family family, WeightFormat format) {
               .embedding = {make.unquantized(kTinyVocabulary, hidden, 16)},
               .logits = {make.norm(hidden), make.unquantized(kTinyVocabulary, hidden, 2)}};
   model.blocks = blocks_of(family, make);
+  if (family == Family::kKimiK3) model.mixes = make.mixes(static_cast<int>(model.blocks.size()));
   return model;
+}
+
+std::vector<Experts*> expert_blocks(Model& model) {
+  std::vector<Experts*> all;
+  for (Block& block : model.blocks) {
+    if (auto* experts = std::get_if<Experts>(&block)) all.push_back(experts);
+  }
+  return all;
+}
+
+Experts holding(const Experts& whole, const std::vector<int>& experts) {
+  Experts part = whole;
+  part.routed.clear();
+  part.expert_map.assign(whole.count(), Experts::kNotHeld);
+  for (const int expert : experts) {
+    part.expert_map[expert] = static_cast<int>(part.routed.size());
+    part.routed.push_back(whole.routed[expert]);
+  }
+  return part;
+}
+
+void StoredScales::set(Weight& weight, float scale) {
+  const WeightFormat format = weight.format;
+  const uint64_t seed = std::stoull(weight.name);
+  if (!is_fp8(format) && !is_4bit(format)) {
+    weight.values = RandomValues{seed, 0, scale};
+    return;
+  }
+  std::vector<std::byte>& codes = bytes_.emplace_back(code_bytes(format, weight.size()));
+  const int mask = is_fp8(format) ? 0xF7 : 0xFF;  // Leaves out E4M3's NaN.
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<std::byte>(random_bits(seed, i) & mask);
+
+  const int size = format == WeightFormat::kMxfp4 ? 1 : format == WeightFormat::kInt4 ? 2 : 4;
+  const uint32_t bits = std::bit_cast<uint32_t>(scale) >> (size == 1 ? 23 : 32 - 8 * size);
+  std::vector<std::byte>& scales = bytes_.emplace_back(scale_bytes(format, weight.rows, weight.cols));
+  for (size_t i = 0; i < scales.size(); i += size) std::memcpy(&scales[i], &bits, size);
+  weight.values = PackedValues{format, codes.data(), scales.data()};
+}
+
+void StoredScales::set(GatedMlp& mlp, float scale) {
+  for (Weight* weight : {&mlp.gate, &mlp.up, &mlp.down}) set(*weight, scale);
+}
+
+void StoredScales::degenerate(Experts& block) {
+  set(block.routed[0], 0);
+  set(block.routed[1], 1e-30F);
 }
 
 std::vector<float> spoil_embedding(Model& model, Token token) {

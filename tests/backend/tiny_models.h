@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -10,17 +11,40 @@
 namespace headrace::testing {
 
 enum class Family : uint8_t {
-  kDense,    // Grouped-query attention, with and without head norms, and feed-forward blocks.
-  kHybrid,   // As Kimi Linear: delta rules with a decay per channel, latent attention, and sigmoid experts.
-  kBounded,  // As Kimi K3: the decay has a lower bound.
-  kGated,    // As Qwen3.5: Gated DeltaNet with shared key heads, gated attention with partial rotary, softmax experts.
+  kDense,   // Grouped-query attention, with and without head norms, and feed-forward blocks.
+  kHybrid,  // As Kimi Linear: delta rules with a decay per channel, latent attention, and sigmoid experts.
+  kMixed,   // As Qwen's FP8 releases: a delta rule whose beta and decay are not quantised.
+  kGated,   // As Qwen3.5: Gated DeltaNet with shared key heads, gated attention with partial rotary, softmax experts.
+  kKimiK3,  // A bounded decay, gated latent attention with a low-rank query, SiTU, latent experts, attention residuals.
+  kKimiK2,  // Latent attention with a low-rank query and rotary positions, and grouped routing.
+  kLlama4,  // Chunked attention, a query temperature without rotary positions, and experts that scale their input.
 };
 
 inline constexpr int kTinyVocabulary = 320;
 inline constexpr int kTinyPositions = 320;
 
 // A family's weights have the same values before rounding in each format. With kFloat32 its activations are fp32 too.
+// As in published models, kFp8Channel, kInt4 and kMxfp4 are for the routed experts, and the rest is then BF16.
 Model tiny_model(Family family, WeightFormat format);
+
+std::vector<Experts*> expert_blocks(Model& model);
+
+// The block as a rank has it that holds these experts, in this order.
+Experts holding(const Experts& whole, const std::vector<int>& experts);
+
+// Gives quantised weights stored codes under scales of the test's choice, and owns their bytes.
+class StoredScales {
+ public:
+  // An MXFP4 scale is the power of two below, and an unquantised weight takes `scale` as its spread.
+  void set(GatedMlp& mlp, float scale);
+  // Expert 0 gets scales of 0, and expert 1 of 1e-30.
+  void degenerate(Experts& block);
+
+ private:
+  void set(Weight& weight, float scale);
+
+  std::deque<std::vector<std::byte>> bytes_;
+};
 
 // Makes the embedding of one token NaN. The model then points into the returned table.
 [[nodiscard]] std::vector<float> spoil_embedding(Model& model, Token token);

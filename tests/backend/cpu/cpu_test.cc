@@ -59,7 +59,7 @@ TEST(Matmul, EveryFormatMatchesDoublePrecisionAtRaggedSizes) {
                         .values = StoredValues{DType::kFloat32, reinterpret_cast<const std::byte*>(raw.data())}};
     const std::vector<double> exact = values_in_format(weight);
     Executor executor(2);
-    WeightStore store;
+    WeightStore store(DType::kBFloat16);
     const Matrix* matrix = store.add(weight);
     store.load(executor.pool(), false, {});
     ScratchPlan plan;
@@ -93,6 +93,66 @@ TEST(Matmul, EveryFormatMatchesDoublePrecisionAtRaggedSizes) {
   }
 }
 
+// The values that a product finds in a matrix, [input][output], from one input at a time.
+std::vector<float> probe(const Weight& weight, DType activations) {
+  Executor executor(2);
+  WeightStore store(activations);
+  const Matrix* matrix = store.add(weight);
+  store.load(executor.pool(), false, {});
+  ScratchPlan plan;
+  const Buffer in = plan.add(weight.cols, weight.cols);
+  const Buffer out = plan.add(weight.cols, weight.rows);
+  executor.allocate(plan.bytes());
+  for (int input = 0; input < weight.cols; ++input) executor.rows(in)[input][input] = 1;
+  executor.multiply({{matrix, executor.rows(in), executor.rows(out), weight.cols}});
+  std::vector<float> values;
+  for (int input = 0; input < weight.cols; ++input) {
+    values.insert(values.end(), executor.rows(out)[input], executor.rows(out)[input] + weight.rows);
+  }
+  return values;
+}
+
+TEST(Matmul, PackedFormatsDecodeEveryCodeUnderItsOwnScale) {
+  constexpr int kOutputs = 131;
+  constexpr int kInputs = Workspace::kDepth + 2 * kScaleGroup;
+  using enum WeightFormat;
+  for (const WeightFormat format : {kFp8Block, kFp8Channel, kInt4, kMxfp4}) {
+    std::vector<std::byte> codes(code_bytes(format, kOutputs * kInputs));
+    std::vector<std::byte> scales(scale_bytes(format, kOutputs, kInputs));
+    for (size_t i = 0; i < codes.size(); ++i) {
+      const uint8_t code = random_bits(1, i);
+      codes[i] = std::byte(is_fp8(format) && (code & 0x7F) == 0x7F ? 0 : code);
+    }
+    // As the top byte of a float, or as an exponent, each of these makes a moderate scale.
+    for (size_t i = 0; i < scales.size(); ++i) scales[i] = std::byte(56 + random_bits(2, i) % 16);
+    const Weight weight{.rows = kOutputs,
+                        .cols = kInputs,
+                        .format = format,
+                        .values = PackedValues{format, codes.data(), scales.data()}};
+    const std::vector<float> expected = read_vector(weight);
+    for_each_target([&] {
+      for (const DType activations : {DType::kFloat32, DType::kBFloat16}) {
+        const std::vector<float> found = probe(weight, activations);
+        for (int i = 0; i < weight.size(); ++i) {
+          ASSERT_EQ(found[i % kInputs * kOutputs + i / kInputs], expected[i]) << static_cast<int>(format) << ", " << i;
+        }
+      }
+    });
+  }
+}
+
+TEST(Matmul, ANanCodeOrScaleShowsInItsOutput) {
+  const std::vector codes(kScaleGroup, std::byte{0x7F});
+  const auto first_value = [&](WeightFormat format, const auto& scale) {
+    const PackedValues values{format, codes.data(), reinterpret_cast<const std::byte*>(&scale)};
+    return probe({.rows = 1, .cols = kScaleGroup, .format = format, .values = values}, DType::kBFloat16).front();
+  };
+  EXPECT_THAT(first_value(WeightFormat::kFp8Block, 1.0F), ::testing::IsNan());
+  EXPECT_THAT(first_value(WeightFormat::kFp8Channel, 1.0F), ::testing::IsNan());
+  EXPECT_THAT(first_value(WeightFormat::kMxfp4, uint8_t{255}), ::testing::IsNan());
+  EXPECT_EQ(first_value(WeightFormat::kMxfp4, uint8_t{0}), -6 * 0x1p-127F);
+}
+
 Scores run_text(const Model& model) {
   Rig rig(Device::kCpu, model, {.max_num_seqs = 1, .poison = Poison::kNan});
   return rig.finish_alone(rig.seat(0, testing::random_tokens(150, 1), testing::forcing(3)), 3);
@@ -103,7 +163,7 @@ Scores run_text(const Model& model) {
 TEST(Targets, AllStayCloseToFp32) {
   const std::pair<WeightFormat, double> bounds[] = {
       {WeightFormat::kFloat32, 1e-5}, {WeightFormat::kBFloat16, 0.04}, {WeightFormat::kFp8Block, 0.25}};
-  for (const Family family : {Family::kDense, Family::kHybrid, Family::kGated}) {
+  for (const Family family : {Family::kDense, Family::kHybrid, Family::kGated, Family::kKimiK3}) {
     const Scores expected = run_text(testing::tiny_model(family, WeightFormat::kFloat32));
     for (const auto& bound : bounds) {
       const Model model = testing::tiny_model(family, bound.first);
