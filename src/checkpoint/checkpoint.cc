@@ -54,7 +54,12 @@ Checkpoint::Checkpoint(const fs::path& folder) : folder_(folder) {
   }
 }
 
-const StoredTensor& Checkpoint::take(std::string_view name, const Shape& shape) {
+const StoredTensor* Checkpoint::find(std::string_view name) const {
+  const auto found = ledger_.find(name);
+  return found == ledger_.end() ? nullptr : found->second.tensor;
+}
+
+const StoredTensor& Checkpoint::take(std::string_view name, const Shape& shape, std::string_view type_name) {
   const auto found = ledger_.find(name);
   if (found == ledger_.end()) {
     throw SetupError(fmt::format("{}: tensor {:?} is missing; config.json calls for it, with shape {}",
@@ -63,9 +68,9 @@ const StoredTensor& Checkpoint::take(std::string_view name, const Shape& shape) 
   auto& [file, tensor, used] = found->second;
   invariant(!used, "a model takes each tensor once");
   used = true;
-  if (!tensor->dtype) {
-    throw SetupError(fmt::format("{}: tensor {:?} has type {:?}, but must be BF16, F16 or F32", file->path.string(),
-                                 name, tensor->type_name));
+  if (type_name.empty() ? !tensor->dtype : tensor->type_name != type_name) {
+    throw SetupError(fmt::format("{}: tensor {:?} has type {:?}, but config.json calls for {}", file->path.string(),
+                                 name, tensor->type_name, type_name.empty() ? "BF16, F16 or F32" : type_name));
   }
   if (tensor->shape != shape) {
     throw SetupError(fmt::format("{}: tensor {:?} has shape {}, but config.json calls for {}", file->path.string(),
@@ -84,6 +89,7 @@ void Checkpoint::spare_all(std::string_view prefix) {
 
 void Checkpoint::check_all_used() const {
   const auto unused = std::ranges::count_if(ledger_, [](const auto& entry) { return !entry.second.used; });
+  if (unused == 0) return;
   for (const SafetensorsFile& file : files_) {
     for (const StoredTensor& tensor : file.tensors) {
       if (ledger_.at(tensor.name).used) continue;

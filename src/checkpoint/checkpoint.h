@@ -22,9 +22,10 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& folder);
 
   bool contains(std::string_view name) const { return ledger_.contains(name); }
+  const StoredTensor* find(std::string_view name) const;  // Null if it is not stored.
 
-  // The tensor has this shape and a dtype. Its data lives as long as the checkpoint.
-  const StoredTensor& take(std::string_view name, const Shape& shape);
+  // The tensor has this shape, and this type or else a dtype. Its data lives as long as the checkpoint.
+  const StoredTensor& take(std::string_view name, const Shape& shape, std::string_view type_name = {});
 
   // Allows the tensor, or all whose names begin so, to be stored and not used.
   void spare(std::string_view name);

@@ -1,7 +1,9 @@
 #include "checkpoint/config.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -62,6 +64,15 @@ Config Config::read_optional(const std::filesystem::path& path) {
   return std::filesystem::exists(path) ? read(path) : Config(nullptr, path.string() + ": ");
 }
 
+bool Config::is_null(std::string_view key) const { return object_ && object_->contains(key) && !has(key); }
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> keys;
+  if (!object_) return keys;
+  for (const auto& entry : object_->get_ref<const SortedJson::object_t&>()) keys.push_back(entry.first);
+  return keys;
+}
+
 Config Config::section(std::string_view key) const {
   const SortedJson* value = lookup(key);
   if (value != nullptr && !value->is_object()) refuse(key, "but must be an object");
@@ -105,6 +116,20 @@ double Config::positive(std::string_view key, std::optional<double> fallback) co
   const double value = fallback && !has(key) ? *fallback : get<double>(key);
   if (value <= 0 || value > std::numeric_limits<float>::max()) refuse(key, "but must be positive and finite in fp32");
   return value;
+}
+
+std::string Config::choice(std::string_view key, std::initializer_list<std::string_view> words,
+                           std::optional<std::string_view> fallback) const {
+  std::string word = fallback && !has(key) ? std::string(*fallback) : get<std::string>(key);
+  if (std::ranges::count(words, word) == 0) {
+    refuse(key, fmt::format("but Headrace supports only {:?}", fmt::join(words, ", ")));
+  }
+  return word;
+}
+
+bool Config::flag(std::string_view key, bool fallback) const {
+  const SortedJson* value = lookup(key);
+  return value != nullptr && value->is_number() ? get<int>(key) != 0 : find<bool>(key).value_or(fallback);
 }
 
 void Config::expect(std::string_view key, bool value) const { expect_value(key, value); }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <filesystem>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "core/json.h"
 
@@ -21,6 +23,8 @@ class Config {
   static Config read_optional(const std::filesystem::path& path);
 
   bool has(std::string_view key) const { return lookup(key) != nullptr; }
+  bool is_null(std::string_view key) const;  // For the rare key whose null differs from its default.
+  std::vector<std::string> keys() const;
 
   // The object under `key`, which is empty if the key is absent.
   Config section(std::string_view key) const;
@@ -39,6 +43,13 @@ class Config {
   // A number from `least` to `most`. Without a fallback, the key must be present.
   int integer(std::string_view key, int least, int most, std::optional<int> fallback = {}) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
+
+  // One of the words. Without a fallback, the key must be present.
+  std::string choice(std::string_view key, std::initializer_list<std::string_view> words,
+                     std::optional<std::string_view> fallback = {}) const;
+
+  // True, false, or an integer that stands for one.
+  bool flag(std::string_view key, bool fallback) const;
 
   // For settings that alter the mathematics: the key is absent, or has the one value that is implemented.
   void expect(std::string_view key, bool value) const;

@@ -32,6 +32,13 @@ std::optional<DType> parse_dtype(std::string_view name) {
   return std::nullopt;
 }
 
+// 0 for a type that is never read.
+int element_size(std::string_view name) {
+  if (const std::optional<DType> dtype = parse_dtype(name)) return size_of(*dtype);
+  if (name == "F8_E4M3" || name == "U8") return 1;
+  return name == "I32" ? 4 : name == "I64" ? 8 : 0;
+}
+
 // The list under `key`, if it is a list of counts.
 std::optional<std::vector<int64_t>> parse_counts(const SortedJson& entry, std::string_view key) {
   const auto list = entry.find(key);
@@ -44,8 +51,8 @@ std::optional<std::vector<int64_t>> parse_counts(const SortedJson& entry, std::s
   return counts;
 }
 
-bool fills(const Shape& shape, DType dtype, int64_t bytes) {
-  int64_t needed = size_of(dtype);
+bool fills(const Shape& shape, int size, int64_t bytes) {
+  int64_t needed = size;
   for (const int64_t extent : shape) {
     if (__builtin_mul_overflow(needed, extent, &needed)) return false;
   }
@@ -66,12 +73,12 @@ StoredTensor parse_tensor(const fs::path& path, const std::string& name, const S
                              data.size(), kTruncated));
   }
   const auto& type_name = type->get_ref<const std::string&>();
-  const std::optional<DType> dtype = parse_dtype(type_name);
-  if (const int64_t bytes = offsets->back() - offsets->front(); dtype && !fills(*shape, *dtype, bytes)) {
+  const int size = element_size(type_name);
+  if (const int64_t bytes = offsets->back() - offsets->front(); size > 0 && !fills(*shape, size, bytes)) {
     refuse(path,
            fmt::format("tensor {:?} has {} bytes, which is not the size of {} {}", name, bytes, type_name, *shape));
   }
-  return {name, type_name, dtype, *std::move(shape), data.data() + offsets->front()};
+  return {name, type_name, parse_dtype(type_name), *std::move(shape), data.data() + offsets->front()};
 }
 
 // A test of the name alone. Links may lead anywhere, as those of the Hugging Face cache do.

@@ -18,9 +18,9 @@ using Shape = std::vector<int64_t>;
 struct StoredTensor {
   std::string name;
   std::string type_name;       // As the header spells it.
-  std::optional<DType> dtype;  // Absent for the types that no weight may have, such as integers.
+  std::optional<DType> dtype;  // Absent for the types of codes, and for any other.
   Shape shape;
-  const std::byte* data = nullptr;  // If there is a dtype, all of the shape's values lie inside the file.
+  const std::byte* data = nullptr;  // With a dtype, F8_E4M3, U8, I32 or I64, all the values lie inside the file.
 };
 
 // Tensors are only ever read, so they may overlap or leave gaps.

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "models/families.h"
-#include "models/rope.h"
 
 namespace headrace {
 
@@ -26,9 +25,9 @@ GroupedAttention grouped_attention(const Config& config, const WeightSource& lay
 
   const WeightSource mixer = layer / "self_attn";
   mixer.spare("rotary_emb.inv_freq");  // Older checkpoints store the frequencies.
-  const std::vector<Weight> query_and_gate = variant.output_gate
-                                                 ? split_rows(mixer.input("q_proj", 2 * heads * size), {size, size})
-                                                 : std::vector{mixer.input("q_proj", heads * size)};
+  const std::vector<Weight> query_and_gate =
+      variant.output_gate ? mixer.split_rows(mixer.input("q_proj", 2 * heads * size), {size, size})
+                          : std::vector{mixer.input("q_proj", heads * size)};
   const auto head_norm = [&](std::string_view module) {
     return variant.head_norms ? std::optional(mixer.norm(module, size)) : std::nullopt;
   };
@@ -44,14 +43,15 @@ GroupedAttention grouped_attention(const Config& config, const WeightSource& lay
       .gate = variant.output_gate ? std::optional(query_and_gate[1]) : std::nullopt,
       .query_norm = head_norm("q_norm"),
       .key_norm = head_norm("k_norm"),
-      .frequencies = rope_frequencies(config, size, variant.rotated_share),
+      .frequencies = rope_frequencies(config, size, variant.rotated_share, variant.default_theta),
       .output = mixer.output("o_proj", heads * size),
   };
 }
 
-FeedForward feed_forward(const Config& config, const WeightSource& layer, std::string_view module) {
+FeedForward feed_forward(const Config& config, const WeightSource& layer, std::string_view module,
+                         std::string_view width_key) {
   return {.norm = layer.norm("post_attention_layernorm"),
-          .mlp = (layer / module).mlp(config.integer("intermediate_size", 1, kMaxWidth))};
+          .mlp = (layer / module).mlp(config.integer(width_key, 1, kMaxWidth))};
 }
 
 }  // namespace headrace

@@ -5,6 +5,7 @@
 
 #include "blocks/blocks.h"
 #include "checkpoint/config.h"
+#include "models/rope.h"
 #include "models/weight_source.h"
 
 namespace headrace {
@@ -22,10 +23,12 @@ struct AttentionVariant {
   bool head_norms = false;
   bool output_gate = false;  // In q_proj, where each head's gate follows its query.
   double rotated_share = 1;  // Of a head's channels. Only a share below 1 yields to partial_rotary_factor.
+  double default_theta = kDefaultTheta;
 };
 
 GroupedAttention grouped_attention(const Config& config, const WeightSource& layer, const AttentionVariant& variant);
 
-FeedForward feed_forward(const Config& config, const WeightSource& layer, std::string_view module = "mlp");
+FeedForward feed_forward(const Config& config, const WeightSource& layer, std::string_view module = "mlp",
+                         std::string_view width_key = "intermediate_size");
 
 }  // namespace headrace

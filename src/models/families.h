@@ -19,10 +19,15 @@ inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxVocabulary = 1 << 22;
 inline constexpr int kMaxPositions = 1 << 28;
 
+std::vector<Block> deepseek_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> kimi_linear_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> llama_blocks(const Config& config, const WeightSource& layers);
+std::vector<Block> llama4_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> qwen3_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> qwen3_next_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> qwen3_5_blocks(const Config& config, const WeightSource& layers);
+
+// Empty for a plain residual stream.
+std::vector<ResidualMix> kimi_linear_mixes(const Config& config, const WeightSource& body);
 
 }  // namespace headrace

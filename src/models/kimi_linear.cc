@@ -1,52 +1,37 @@
 // Kimi Linear (arXiv:2510.26692). Three layers in four mix tokens with Kimi Delta Attention, and the fourth with latent
 // attention that has no positions. The first layer's feed-forward network is dense; the others are mixtures of experts.
+//
+// Kimi K3's text model has the same type. Its settings bound the decay, gate both mixers with full matrices, run the
+// experts in a latent space and turn on attention residuals.
 #include <algorithm>
 #include <cmath>
 #include <string>
 
 #include "models/common.h"
+#include "models/deepseek.h"
 #include "models/families.h"
 
 namespace headrace {
 namespace {
 
-// The reference code uses this for the latent's norm, whatever rms_norm_eps says.
-constexpr NormStyle kLatentNorm{.epsilon = 1e-6F};
-
-constexpr Range kDummySelectionBias{.center = 0, .spread = 1e-3F};
+constexpr int kSize = DeltaRule::kHeadSize;
+constexpr MixtureKeys kKeys{"num_experts_per_token", "num_shared_experts", "moe_renormalize", "num_expert_group"};
+constexpr ExpertLayout kExpertLayout{.gate = "w1", .up = "w3", .down = "w2"};
 
 void refuse_variants(const Config& config) {
   const Config linear = config.section("linear_attn_config");
-  linear.expect("head_dim", DeltaRule::kHeadSize);
+  linear.expect("head_dim", kSize);
   linear.expect("short_conv_kernel_size", DeltaRule::kFilterTaps);
-  linear.expect("use_full_rank_gate", false);
-  linear.expect_absent("gate_lower_bound");
-  config.expect("linear_head_dim", DeltaRule::kHeadSize);
+  config.expect("linear_head_dim", kSize);
   config.expect("linear_conv_kernel_dim", DeltaRule::kFilterTaps);
-
-  config.expect("kv_lora_rank", LatentAttention::kLatentSize);
-  config.expect("qk_rope_head_dim", LatentAttention::kSharedKeySize);
-  config.expect("qk_nope_head_dim", LatentAttention::kHeadSize);
-  config.expect("v_head_dim", LatentAttention::kHeadSize);
-  config.expect("num_key_value_heads", config.get<int>("num_attention_heads"));
   config.expect("mla_use_nope", true);
-  config.expect("mla_use_output_gate", false);
-  config.expect_absent("q_lora_rank");
   config.expect_absent("rope_scaling");
-  config.expect_absent("sliding_window");
-
   config.expect("moe_router_activation_func", "sigmoid");
-  config.expect("moe_layer_freq", 1);
-  config.expect("num_expert_group", 1);
-  config.expect("topk_group", 1);
-  config.expect("latent_moe_use_norm", false);
-  config.expect_absent("routed_expert_hidden_size");
-  // transformers also accepts these keys, which are DeepSeek's.
-  config.expect("n_group", 1);
-  config.expect("norm_topk_prob", config.find<bool>("moe_renormalize").value_or(true));
-
   config.expect("num_nextn_predict_layers", 0);
-  config.expect_absent("attn_res_block_size");
+  // transformers also accepts these keys, which are DeepSeek's.
+  config.expect("n_group", config.find<int>(kKeys.groups).value_or(1));
+  config.expect("norm_topk_prob", config.find<bool>(kKeys.renormalize).value_or(true));
+  if (config.find<int>(kKeys.groups) > 1) config.expect("use_grouped_topk", true);
 }
 
 // transformers saves layer_types and mlp_layer_types, and prefers them to the published keys.
@@ -68,10 +53,29 @@ bool is_dense(const Config& config, int layer) {
   return layer < config.integer("first_k_dense_replace", 0, kMaxLayers, 1);
 }
 
+std::optional<float> decay_lower_bound(const Config& linear) {
+  constexpr double kLowest = -1000;
+  const std::optional<double> bound = linear.find<double>("gate_lower_bound");
+  if (bound && (*bound < kLowest || static_cast<float>(*bound) >= 0)) {
+    linear.refuse("gate_lower_bound", fmt::format("but must be negative and at least {}", kLowest));
+  }
+  return bound;
+}
+
+// K3 stores a flat list, which it pads to a head's size.
+Weight decay_log_rate(const WeightSource& mixer, int heads) {
+  Shape shape = {1, 1, heads, 1};
+  if (const Shape* stored = mixer.stored_shape("A_log"); stored != nullptr && stored->size() == 1) {
+    shape = {stored->front() == heads ? heads : round_up(heads, kSize)};
+  }
+  Weight rate = mixer.vector("A_log", shape, Split::kColumns, kDummyDecayLogRate);
+  rate.cols = heads;
+  return rate;
+}
+
 DeltaRule delta_rule(const Config& config, const WeightSource& layer) {
-  constexpr int kSize = DeltaRule::kHeadSize;
-  const int heads =
-      config.section("linear_attn_config").integer("num_heads", 1, kMaxHeads, config.find<int>("linear_num_heads"));
+  const Config linear = config.section("linear_attn_config");
+  const int heads = linear.integer("num_heads", 1, kMaxHeads, config.find<int>("linear_num_heads"));
   const int width = heads * kSize;
   const WeightSource mixer = layer / "self_attn";
   const auto low_rank = [&](std::string_view down, std::string_view up) {
@@ -88,32 +92,22 @@ DeltaRule delta_rule(const Config& config, const WeightSource& layer) {
       .query_filter = mixer.filter("q_conv1d", width, DeltaRule::kFilterTaps),
       .key_filter = mixer.filter("k_conv1d", width, DeltaRule::kFilterTaps),
       .value_filter = mixer.filter("v_conv1d", width, DeltaRule::kFilterTaps),
-      .decay = DeltaRule::ChannelDecay{low_rank("f_a_proj", "f_b_proj"), std::nullopt},
+      .decay = DeltaRule::ChannelDecay{low_rank("f_a_proj", "f_b_proj"), decay_lower_bound(linear)},
       .decay_bias = mixer.vector("dt_bias", {width}, Split::kColumns, kDummyDecayBias),
-      .decay_log_rate = mixer.vector("A_log", {1, 1, heads, 1}, Split::kColumns, kDummyDecayLogRate),
+      .decay_log_rate = decay_log_rate(mixer, heads),
       .beta = mixer.input("b_proj", heads),
-      .gate = low_rank("g_a_proj", "g_b_proj"),
+      .gate = linear.flag("use_full_rank_gate", false) ? decltype(DeltaRule::gate)(mixer.input("g_proj", width))
+                                                       : low_rank("g_a_proj", "g_b_proj"),
       .gate_activation = DeltaRule::GateActivation::kSigmoid,
       .head_norm = mixer.norm("o_norm", kSize),
       .output = mixer.output("o_proj", width),
   };
 }
 
-LatentAttention latent_attention(const Config& config, const WeightSource& layer) {
-  constexpr int kSize = LatentAttention::kHeadSize;
-  constexpr int kQuerySize = kSize + LatentAttention::kSharedKeySize;
-  const int heads = config.integer("num_attention_heads", 1, kMaxHeads);
-  const WeightSource mixer = layer / "self_attn";
-  return {
-      .norm = layer.norm("input_layernorm"),
-      .heads = heads,
-      .scale = static_cast<float>(1 / std::sqrt(kQuerySize)),
-      .query = mixer.input("q_proj", heads * kQuerySize),
-      .compress = mixer.input("kv_a_proj_with_mqa", LatentAttention::cached_values(), Split::kReplicated),
-      .latent_norm = mixer.norm("kv_a_layernorm", LatentAttention::kLatentSize, kLatentNorm),
-      .expand = mixer.exact("kv_b_proj", heads * 2 * kSize, LatentAttention::kLatentSize, Split::kRows),
-      .output = mixer.output("o_proj", heads * kSize),
-  };
+LatentAttention attention(const Config& config, const WeightSource& layer) {
+  LatentAttention block = latent_attention(config, layer);
+  if (config.flag("mla_use_output_gate", false)) block.gate = layer.input("self_attn.g_proj", block.output.cols);
+  return block;
 }
 
 // The published files say "mlp", but transformers saves the dense network under the experts' name.
@@ -125,27 +119,26 @@ Experts experts(const Config& config, const WeightSource& layer) {
   const int count = config.integer("num_experts", 1, kMaxExperts);
   const int width = config.integer("moe_intermediate_size", 1, kMaxWidth);
   const WeightSource mixture = layer / "block_sparse_moe";
-
-  std::vector<GatedMlp> routed;
-  for (int index = 0; index < count; ++index) {
-    const WeightSource expert = mixture / "experts" / index;
-    routed.push_back(
-        {.gate = expert.input("w1", width), .up = expert.input("w3", width), .down = expert.output("w2", width)});
+  const bool has_latent = config.has("routed_expert_hidden_size");
+  const int rank = config.integer("routed_expert_hidden_size", 1, kMaxWidth, layer.trunk().hidden_size);
+  if (config.flag("latent_moe_use_norm", false) != has_latent) {
+    config.refuse("latent_moe_use_norm", "but must be true exactly if routed_expert_hidden_size is set");
   }
-  const bool has_shared = config.integer("num_shared_experts", 0, 1) == 1;
-  return {
-      .norm = layer.norm("post_attention_layernorm"),
-      .router = mixture.exact("gate", count, layer.trunk().hidden_size, Split::kReplicated),
-      .scoring = Experts::Scoring::kSigmoid,
-      .selection_bias =
-          mixture.vector("gate.e_score_correction_bias", {count}, Split::kReplicated, kDummySelectionBias),
-      .active = config.integer("num_experts_per_token", 1, count),
-      .scale = static_cast<float>(config.positive("routed_scaling_factor")),
-      .renormalize = config.find<bool>("moe_renormalize").value_or(true),
-      .routed = std::move(routed),
-      .shared = has_shared ? std::optional((mixture / "shared_experts").mlp(width)) : std::nullopt,
-      .shared_gate = std::nullopt,
-  };
+  Experts block = sigmoid_experts(config, kKeys, layer, mixture,
+                                  (mixture / "experts").over(rank).experts(count, width, kExpertLayout));
+  if (has_latent) {
+    block.latent = {mixture.input("routed_expert_down_proj", rank, Split::kReplicated),
+                    mixture.norm("routed_expert_norm", rank), mixture.output("routed_expert_up_proj", rank)};
+  }
+  return block;
+}
+
+ResidualMix mix(const WeightSource& source, std::string_view site, bool saves) {
+  const int hidden = source.trunk().hidden_size;
+  return {source.norm(fmt::format("{}_res_norm", site)),
+          source.vector(fmt::format("{}_res_proj.weight", site), {1, hidden}, Split::kReplicated,
+                        Range::with_deviation(1 / std::sqrt(hidden))),
+          saves};
 }
 
 }  // namespace
@@ -155,11 +148,23 @@ std::vector<Block> kimi_linear_blocks(const Config& config, const WeightSource& 
   std::vector<Block> blocks;
   for (int index = 0; index < layers.trunk().layers; ++index) {
     const WeightSource layer = layers / index;
-    blocks.push_back(has_delta_rule(config, index) ? Block(delta_rule(config, layer))
-                                                   : latent_attention(config, layer));
+    blocks.push_back(has_delta_rule(config, index) ? Block(delta_rule(config, layer)) : attention(config, layer));
     blocks.push_back(is_dense(config, index) ? Block(dense_network(config, layer)) : experts(config, layer));
   }
   return blocks;
+}
+
+std::vector<ResidualMix> kimi_linear_mixes(const Config& config, const WeightSource& body) {
+  if (!config.has("attn_res_block_size")) return {};
+  const int period = config.integer("attn_res_block_size", 1, kMaxLayers);
+  std::vector<ResidualMix> mixes;
+  for (int index = 0; index < body.trunk().layers; ++index) {
+    const WeightSource layer = body / "layers" / index;
+    mixes.push_back(mix(layer, "self_attention", index % period == 0));
+    mixes.push_back(mix(layer, "mlp", false));
+  }
+  mixes.push_back(mix(body, "output_attn", false));
+  return mixes;
 }
 
 }  // namespace headrace

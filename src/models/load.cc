@@ -16,25 +16,47 @@
 namespace headrace {
 namespace {
 
-struct Family {
-  std::string_view model_type;
+// What the model types of one family have in common.
+struct Architecture {
   std::vector<Block> (*blocks)(const Config& config, const WeightSource& layers);
+  std::vector<ResidualMix> (*mixes)(const Config& config, const WeightSource& body) = nullptr;
   float norm_offset = 0;
-  std::span<const std::string_view> spare_prefixes = {};
+  bool packs_only_experts = false;  // In its compressed-tensors releases.
 };
 
-// The head that drafts tokens, and the vision tower.
+struct Family {
+  std::string_view model_type;
+  Architecture architecture;
+  std::span<const std::string_view> spare_prefixes = {};
+  bool is_wrapped = false;  // All of the text model's tensors are under "language_model".
+};
+
+constexpr Architecture kDeepSeek{.blocks = deepseek_blocks, .packs_only_experts = true};
+constexpr Architecture kKimiLinear{
+    .blocks = kimi_linear_blocks, .mixes = kimi_linear_mixes, .packs_only_experts = true};
+constexpr Architecture kLlama4{.blocks = llama4_blocks, .packs_only_experts = true};
+constexpr Architecture kQwen35{.blocks = qwen3_5_blocks, .norm_offset = 1};
+
+// The vision towers, and Qwen's head that drafts tokens.
+constexpr std::array<std::string_view, 2> kKimiSpares = {"vision_tower.", "mm_projector."};
+constexpr std::array<std::string_view, 2> kLlamaSpares = {"vision_model.", "multi_modal_projector."};
 constexpr std::array<std::string_view, 2> kQwenSpares = {"mtp.", "model.visual."};
 
 constexpr std::array kFamilies = {
-    Family{"kimi_linear", kimi_linear_blocks},
-    Family{"llama", llama_blocks},
-    Family{"qwen3", qwen3_blocks},
-    Family{"qwen3_next", qwen3_next_blocks, 1, kQwenSpares},
-    Family{"qwen3_5", qwen3_5_blocks, 1, kQwenSpares},
-    Family{"qwen3_5_text", qwen3_5_blocks, 1, kQwenSpares},
-    Family{"qwen3_5_moe", qwen3_5_blocks, 1, kQwenSpares},
-    Family{"qwen3_5_moe_text", qwen3_5_blocks, 1, kQwenSpares},
+    Family{"deepseek_v3", kDeepSeek},
+    Family{"kimi_k2", kDeepSeek},
+    Family{"kimi_k25", kDeepSeek, kKimiSpares, true},
+    Family{"kimi_k3", kKimiLinear, kKimiSpares, true},
+    Family{"kimi_linear", kKimiLinear},
+    Family{"llama", {llama_blocks}},
+    Family{"llama4", kLlama4, kLlamaSpares, true},
+    Family{"llama4_text", kLlama4},
+    Family{"qwen3", {qwen3_blocks}},
+    Family{"qwen3_next", {.blocks = qwen3_next_blocks, .norm_offset = 1}, kQwenSpares},
+    Family{"qwen3_5", kQwen35, kQwenSpares},
+    Family{"qwen3_5_text", kQwen35, kQwenSpares},
+    Family{"qwen3_5_moe", kQwen35, kQwenSpares},
+    Family{"qwen3_5_moe_text", kQwen35, kQwenSpares},
 };
 
 // The spread of a dummy model's logits. It makes sampling neither uniform nor certain.
@@ -48,17 +70,27 @@ const Family& find_family(const Config& config) {
   config.refuse("model_type", fmt::format("but Headrace supports only {:?}", fmt::join(types, ", ")));
 }
 
-void refuse_common_variants(const Config& config) {
-  for (const std::string_view key : {"quantization_config", "compression_config", "quantization"}) {
-    if (config.has(key)) {
-      config.refuse(
-          key,
-          "but Headrace does not read quantised checkpoints; use the model's BF16 release with --quantization fp8");
-    }
-  }
-  config.expect("hidden_act", "silu");
+std::optional<Situ> read_situ(const Config& config) {
+  if (config.choice("hidden_act", {"silu", "situ"}, "silu") == "silu") return std::nullopt;
+  return Situ{static_cast<float>(config.positive("activation_situ_beta")),
+              static_cast<float>(config.positive("activation_situ_linear_beta"))};
+}
+
+// `config` is the text model's, which may be inside `outer`. Either may have the quantization_config.
+Trunk read_trunk(const Config& outer, const Config& config, const Architecture& architecture) {
   config.expect("attention_bias", false);
   config.expect("mlp_bias", false);
+  const std::optional<Quantization> outer_scheme = read_quantization(outer);
+  const std::optional<Quantization> inner_scheme = read_quantization(config);
+  const std::optional<Quantization> scheme = inner_scheme ? inner_scheme : outer_scheme;
+  return {
+      .hidden_size = config.integer("hidden_size", 1, kMaxWidth),
+      .layers = config.integer("num_hidden_layers", 1, kMaxLayers),
+      .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps")), .offset = architecture.norm_offset},
+      .situ = read_situ(config),
+      .quantization = scheme,
+      .quantizes_only_experts = architecture.packs_only_experts && scheme && scheme->is_compressed_tensors,
+  };
 }
 
 Config read_generation_config(const std::filesystem::path& folder) {
@@ -108,13 +140,7 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   const Config outer = read_model_config(folder);
   const Family& family = find_family(outer);
   const Config config = outer.has("text_config") ? outer.section("text_config") : outer;
-  refuse_common_variants(outer);
-  refuse_common_variants(config);
-  const Trunk trunk{
-      .hidden_size = config.integer("hidden_size", 1, kMaxWidth),
-      .layers = config.integer("num_hidden_layers", 1, kMaxLayers),
-      .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps")), .offset = family.norm_offset},
-  };
+  const Trunk trunk = read_trunk(outer, config, family.architecture);
 
   Model model;
   model.hidden_size = trunk.hidden_size;
@@ -125,10 +151,12 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   model.end_tokens = read_end_tokens({outer, config, read_generation_config(folder)}, model.vocabulary_size);
 
   const auto checkpoint = options.dummy_weights ? nullptr : std::make_shared<Checkpoint>(folder);
-  const WeightSource root(checkpoint.get(), options, trunk);
-  const bool is_multimodal = outer.has("text_config") || root.stores("model.language_model.embed_tokens.weight");
-  const WeightSource body = root / (is_multimodal ? "model.language_model" : "model");
-  model.blocks = family.blocks(config, body / "layers");
+  const WeightSource all(checkpoint.get(), options, trunk);
+  const WeightSource root = family.is_wrapped ? all / "language_model" : all;
+  const bool is_nested = outer.has("text_config") || root.stores("model.language_model.embed_tokens.weight");
+  const WeightSource body = root / (is_nested && !family.is_wrapped ? "model.language_model" : "model");
+  model.blocks = family.architecture.blocks(config, body / "layers");
+  if (family.architecture.mixes != nullptr) model.mixes = family.architecture.mixes(config, body);
   const Config& tying = config.has("tie_word_embeddings") ? config : outer;
   add_ends(model, tying.find<bool>("tie_word_embeddings").value_or(false), root, body);
   if (checkpoint) {

@@ -24,22 +24,22 @@ using ReadProjections = Projections (*)(const WeightSource& mixer, int key_heads
 // Qwen3-Next: two matrices, whose rows are grouped by key head.
 Projections grouped_projections(const WeightSource& mixer, int key_heads, int heads) {
   const int ratio = heads / key_heads;
-  const auto qkvz = split_rows(mixer.input("in_proj_qkvz", 2 * (key_heads + heads) * kSize),
-                               {kSize, kSize, ratio * kSize, ratio * kSize});
-  const auto ba = split_rows(mixer.input("in_proj_ba", 2 * heads), {ratio, ratio});
+  const auto qkvz = mixer.split_rows(mixer.input("in_proj_qkvz", 2 * (key_heads + heads) * kSize),
+                                     {kSize, kSize, ratio * kSize, ratio * kSize});
+  const auto ba = mixer.split_rows(mixer.left_unquantized().input("in_proj_ba", 2 * heads), {ratio, ratio});
   return {qkvz[0], qkvz[1], qkvz[2], qkvz[3], ba[0], ba[1]};
 }
 
 // Qwen3.5: four matrices.
 Projections plain_projections(const WeightSource& mixer, int key_heads, int heads) {
-  const auto qkv = split_rows(mixer.input("in_proj_qkv", (2 * key_heads + heads) * kSize),
-                              {key_heads * kSize, key_heads * kSize, heads * kSize});
+  const auto qkv = mixer.split_rows(mixer.input("in_proj_qkv", (2 * key_heads + heads) * kSize),
+                                    {key_heads * kSize, key_heads * kSize, heads * kSize});
   return {qkv[0],
           qkv[1],
           qkv[2],
           mixer.input("in_proj_z", heads * kSize),
-          mixer.input("in_proj_b", heads),
-          mixer.input("in_proj_a", heads)};
+          mixer.left_unquantized().input("in_proj_b", heads),
+          mixer.left_unquantized().input("in_proj_a", heads)};
 }
 
 DeltaRule gated_delta_net(const Config& config, const WeightSource& layer, ReadProjections read_projections) {
@@ -49,8 +49,8 @@ DeltaRule gated_delta_net(const Config& config, const WeightSource& layer, ReadP
 
   const WeightSource mixer = layer / "linear_attn";
   const Projections in = read_projections(mixer, key_heads, heads);
-  const auto filters = split_rows(mixer.filter("conv1d", (2 * key_heads + heads) * kSize, DeltaRule::kFilterTaps),
-                                  {in.query.rows, in.key.rows, in.value.rows});
+  const auto filters = mixer.split_rows(mixer.filter("conv1d", (2 * key_heads + heads) * kSize, DeltaRule::kFilterTaps),
+                                        {in.query.rows, in.key.rows, in.value.rows});
   return {
       .norm = layer.norm("input_layernorm"),
       .heads = heads,
@@ -72,27 +72,9 @@ DeltaRule gated_delta_net(const Config& config, const WeightSource& layer, ReadP
   };
 }
 
-// One checkpoint may have both layouts.
-std::vector<GatedMlp> routed_experts(const WeightSource& experts, int count, int width) {
-  std::vector<GatedMlp> routed(count);
-  if (!experts.stores("gate_up_proj")) {
-    for (int index = 0; index < count; ++index) routed[index] = (experts / index).mlp(width);
-    return routed;
-  }
-  const int hidden = experts.trunk().hidden_size;
-  const auto gate_up = experts.stack("gate_up_proj", count, 2 * width, hidden, Split::kRows);
-  const auto down = experts.stack("down_proj", count, hidden, width, Split::kColumns);
-  for (int index = 0; index < count; ++index) {
-    const auto halves = split_rows(gate_up[index], {width, width});
-    routed[index] = {.gate = halves[0], .up = halves[1], .down = down[index]};
-  }
-  return routed;
-}
-
 Experts experts(const Config& config, const WeightSource& layer) {
   const int count = config.integer("num_experts", 1, kMaxExperts);
   const int width = config.integer("moe_intermediate_size", 1, kMaxWidth);
-  config.expect("shared_expert_intermediate_size", width);
   const int hidden = layer.trunk().hidden_size;
   const WeightSource mixture = layer / "mlp";
   return {
@@ -102,8 +84,8 @@ Experts experts(const Config& config, const WeightSource& layer) {
       .selection_bias = std::nullopt,
       .active = config.integer("num_experts_per_tok", 1, count),
       .renormalize = config.find<bool>("norm_topk_prob").value_or(true),
-      .routed = routed_experts(mixture / "experts", count, width),
-      .shared = (mixture / "shared_expert").mlp(width),
+      .routed = (mixture / "experts").experts(count, width),
+      .shared = (mixture / "shared_expert").mlp(config.integer("shared_expert_intermediate_size", 1, kMaxWidth, width)),
       .shared_gate = mixture.exact("shared_expert_gate", 1, hidden, Split::kReplicated),
   };
 }

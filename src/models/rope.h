@@ -6,8 +6,19 @@
 
 namespace headrace {
 
+inline constexpr double kDefaultTheta = 10'000;
+
 // The angle per position of each pair of channels that turns. The settings are either rope_theta and rope_scaling, or
 // one rope_parameters object. A family that turns only a share of a head takes partial_rotary_factor; others refuse it.
-std::vector<float> rope_frequencies(const Config& config, int head_size, double default_share);
+std::vector<float> rope_frequencies(const Config& config, int head_size, double default_share, double default_theta);
+
+// YaRN (arXiv:2309.00071) as DeepSeek applies it: sines and cosines keep their size, and the whole score grows.
+struct Yarn {
+  std::vector<float> frequencies;
+  double score_gain = 1;
+};
+
+// A config without scaling gives the plain frequencies.
+Yarn read_yarn(const Config& config, int rotated_channels);
 
 }  // namespace headrace

@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "core/error.h"
+
 namespace headrace {
 namespace {
 
@@ -18,42 +20,48 @@ uint64_t seed_of(std::string_view name) {
   return seed;
 }
 
+// Null for random values, whose rows have no order.
+RowOrder* row_order(Weight& weight) {
+  if (auto* stored = std::get_if<StoredValues>(&weight.values)) return &stored->order;
+  auto* packed = std::get_if<PackedValues>(&weight.values);
+  return packed == nullptr ? nullptr : &packed->order;
+}
+
+void expect_one_format(const Weight& first, const Weight& second) {
+  if (first.format == second.format) return;
+  throw SetupError(
+      fmt::format("one of {:?} and {:?} is quantised, but both or neither must be", first.name, second.name));
+}
+
 }  // namespace
 
 Range Range::with_deviation(double deviation) { return {.spread = static_cast<float>(std::sqrt(3.0) * deviation)}; }
-
-std::vector<Weight> split_rows(const Weight& whole, const std::vector<int>& sizes) {
-  const int group_rows = std::reduce(sizes.begin(), sizes.end());
-  std::vector<Weight> parts;
-  parts.reserve(sizes.size());
-  int64_t first_row = 0;
-  for (const int size : sizes) {
-    Weight& part = parts.emplace_back(whole);
-    part.name += fmt::format("[{}]", parts.size() - 1);
-    part.rows = whole.rows / group_rows * size;
-    if (auto* stored = std::get_if<StoredValues>(&part.values)) {
-      stored->order = {.first = stored->order.first + static_cast<int>(first_row), .run = size, .stride = group_rows};
-    } else {
-      std::get<RandomValues>(part.values).seed = seed_of(part.name);
-    }
-    first_row += size;
-  }
-  return parts;
-}
 
 WeightSource::WeightSource(Checkpoint* checkpoint, const LoadOptions& options, const Trunk& trunk)
     : checkpoint_(checkpoint),
       trunk_(trunk),
       exact_format_(options.dtype == DType::kFloat32 ? WeightFormat::kFloat32 : WeightFormat::kBFloat16),
-      projection_format_(options.quantize_fp8 ? WeightFormat::kFp8Block : exact_format_) {}
+      projection_format_(options.quantize_fp8 ? WeightFormat::kFp8Block : exact_format_),
+      imitates_release_(!trunk.quantizes_only_experts) {}
+
+WeightSource WeightSource::over(int size) const {
+  WeightSource inner = *this;
+  inner.trunk_.hidden_size = size;
+  return inner;
+}
+
+WeightSource WeightSource::left_unquantized() const {
+  WeightSource inner = *this;
+  inner.imitates_release_ = false;
+  return inner;
+}
 
 Weight WeightSource::input(std::string_view module, int rows, Split split) const {
-  return matrix(module, rows, trunk_.hidden_size, projection_format_, split, 1);
+  return projection(module, rows, trunk_.hidden_size, split, 1);
 }
 
 Weight WeightSource::output(std::string_view module, int cols) const {
-  return matrix(module, trunk_.hidden_size, cols, projection_format_, Split::kColumns,
-                kDummyBlockGain / std::sqrt(trunk_.layers));
+  return projection(module, trunk_.hidden_size, cols, Split::kColumns, kDummyBlockGain / std::sqrt(trunk_.layers));
 }
 
 Weight WeightSource::exact(std::string_view module, int rows, int cols, Split split, double gain) const {
@@ -71,8 +79,38 @@ RmsNorm WeightSource::norm(std::string_view module, int size, const NormStyle& s
   return norm;
 }
 
-GatedMlp WeightSource::mlp(int width) const {
-  return {.gate = input("gate_proj", width), .up = input("up_proj", width), .down = output("down_proj", width)};
+RmsNorm WeightSource::weightless_norm(std::string_view module, int size) const {
+  constexpr RandomValues kOnes{.seed = 0, .center = 1, .spread = 0};
+  return {{weight_name(module), 1, size, WeightFormat::kFloat32, Split::kReplicated, kOnes}, trunk_.norm.epsilon};
+}
+
+GatedMlp WeightSource::mlp(int width, const ExpertLayout& layout) const {
+  GatedMlp mlp{input(layout.gate, width), input(layout.up, width), output(layout.down, width), trunk_.situ};
+  expect_one_format(mlp.gate, mlp.up);
+  expect_one_format(mlp.gate, mlp.down);
+  return mlp;
+}
+
+// One checkpoint may have both layouts.
+std::vector<GatedMlp> WeightSource::experts(int count, int width, const ExpertLayout& layout) const {
+  std::vector<GatedMlp> routed(count);
+  if (!stores("gate_up_proj")) {
+    for (int index = 0; index < count; ++index) {
+      WeightSource expert = *this / index;
+      expert.imitates_release_ = true;
+      routed[index] = expert.mlp(width, layout);
+      expect_one_format(routed.front().gate, routed[index].gate);
+    }
+    return routed;
+  }
+  const int hidden = trunk_.hidden_size;
+  const auto gate_up = stack("gate_up_proj", count, 2 * width, hidden, Split::kRows, layout.has_transposed_stacks);
+  const auto down = stack("down_proj", count, hidden, width, Split::kColumns, layout.has_transposed_stacks);
+  for (int index = 0; index < count; ++index) {
+    const auto halves = split_rows(gate_up[index], {width, width});
+    routed[index] = {halves[0], halves[1], down[index], trunk_.situ};
+  }
+  return routed;
 }
 
 Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const {
@@ -80,24 +118,82 @@ Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Split s
   return fill({prefix_ + std::string(tensor), 1, size, WeightFormat::kFloat32, split, {}}, shape, dummy);
 }
 
-std::vector<Weight> WeightSource::stack(std::string_view tensor, int count, int rows, int cols, Split split) const {
-  const Weight whole = fill({prefix_ + std::string(tensor), count * rows, cols, projection_format_, split, {}},
-                            {count, rows, cols}, Range::with_deviation(1 / std::sqrt(cols)));
-  return split_rows(whole, std::vector(count, rows));
-}
-
-bool WeightSource::stores(std::string_view tensor) const {
-  return checkpoint_ != nullptr && checkpoint_->contains(prefix_ + std::string(tensor));
+const Shape* WeightSource::stored_shape(std::string_view tensor) const {
+  const StoredTensor* found = checkpoint_ == nullptr ? nullptr : checkpoint_->find(prefix_ + std::string(tensor));
+  return found == nullptr ? nullptr : &found->shape;
 }
 
 void WeightSource::spare(std::string_view tensor) const {
   if (checkpoint_ != nullptr) checkpoint_->spare(prefix_ + std::string(tensor));
 }
 
+void WeightSource::spare_all() const {
+  if (checkpoint_ != nullptr) checkpoint_->spare_all(prefix_);
+}
+
+std::vector<Weight> WeightSource::split_rows(const Weight& whole, const std::vector<int>& sizes) const {
+  const int group_rows = std::reduce(sizes.begin(), sizes.end());
+  std::vector<Weight> parts;
+  parts.reserve(sizes.size());
+  int first_row = 0;
+  for (const int size : sizes) {
+    Weight& part = parts.emplace_back(whole);
+    part.name += fmt::format("[{}]", parts.size() - 1);
+    part.rows = whole.rows / group_rows * size;
+    if (RowOrder* order = row_order(part)) {
+      *order = {.first = order->first + first_row, .run = size, .stride = group_rows};
+      widen_if_blocks_mix(part);
+    } else {
+      std::get<RandomValues>(part.values).seed = seed_of(part.name);
+    }
+    first_row += size;
+  }
+  return parts;
+}
+
+void WeightSource::unpair_rows(Weight& weight, int head, int rotated) const {
+  RowOrder* order = row_order(weight);
+  if (order == nullptr) return;
+  order->head = head;
+  order->pairs = rotated / 2;
+  widen_if_blocks_mix(weight);
+}
+
+Weight WeightSource::projection(std::string_view module, int rows, int cols, Split split, double gain) const {
+  const bool imitates = checkpoint_ == nullptr && trunk_.quantization && imitates_release_;
+  Weight weight = matrix(module, rows, cols, imitates ? trunk_.quantization->format : projection_format_, split, gain);
+  if (const auto* packed = std::get_if<PackedValues>(&weight.values)) weight.format = packed->format;
+  return weight;
+}
+
 Weight WeightSource::matrix(std::string_view module, int rows, int cols, WeightFormat format, Split split,
                             double gain) const {
-  return fill({weight_name(module), rows, cols, format, split, {}}, {rows, cols},
-              Range::with_deviation(gain / std::sqrt(cols)));
+  Weight weight{weight_name(module), rows, cols, format, split, {}};
+  std::optional<PackedValues> packed;
+  if (checkpoint_ != nullptr && trunk_.quantization) {
+    packed = take_packed(*checkpoint_, *trunk_.quantization, (*this / module).prefix_, rows, cols);
+  }
+  if (is_4bit(packed ? packed->format : format) && cols % kScaleGroup != 0) {
+    throw SetupError(
+        fmt::format("{:?} has {} columns, but 4-bit weights need a multiple of {}", weight.name, cols, kScaleGroup));
+  }
+  if (!packed) return fill(std::move(weight), {rows, cols}, Range::with_deviation(gain / std::sqrt(cols)));
+  weight.values = *packed;
+  return weight;
+}
+
+std::vector<Weight> WeightSource::stack(std::string_view tensor, int count, int rows, int cols, Split split,
+                                        bool is_transposed) const {
+  const Weight first = fill({prefix_ + std::string(tensor), rows, cols, projection_format_, split, {}},
+                            is_transposed ? Shape{count, cols, rows} : Shape{count, rows, cols}, {});
+  std::vector<Weight> matrices(count, first);
+  for (int index = 0; index < count; ++index) {
+    matrices[index].name += fmt::format("[{}]", index);
+    auto& stored = std::get<StoredValues>(matrices[index].values);
+    stored.data += index * first.size() * size_of(stored.dtype);
+    stored.column_stride = is_transposed ? rows : 0;
+  }
+  return matrices;
 }
 
 Weight WeightSource::fill(Weight weight, const Shape& shape, Range dummy) const {
@@ -108,6 +204,17 @@ Weight WeightSource::fill(Weight weight, const Shape& shape, Range dummy) const 
     weight.values = StoredValues{*tensor.dtype, tensor.data};
   }
   return weight;
+}
+
+void WeightSource::widen_if_blocks_mix(Weight& weight) const {
+  const auto* packed = std::get_if<PackedValues>(&weight.values);
+  if (packed == nullptr || weight.format != WeightFormat::kFp8Block || packed->has_one_scale) return;
+  for (int row = 0; row < weight.rows; ++row) {
+    if (packed->order[row] / kScaleBlock != packed->order[row - row % kScaleBlock] / kScaleBlock) {
+      weight.format = exact_format_;
+      return;
+    }
+  }
 }
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "blocks/blocks.h"
 #include "checkpoint/checkpoint.h"
 #include "models/load.h"
+#include "models/quantization.h"
 
 namespace headrace {
 
@@ -33,11 +35,16 @@ struct Trunk {
   int hidden_size = 0;
   int layers = 0;
   NormStyle norm;
+  std::optional<Situ> situ;
+  std::optional<Quantization> quantization;
+  bool quantizes_only_experts = false;  // In the family's releases, which dummy weights imitate.
 };
 
-// Divides a matrix that lies in one piece. Its rows are one or more groups, each of which has `sizes[i]` rows of part
-// i.
-std::vector<Weight> split_rows(const Weight& whole, const std::vector<int>& sizes);
+// How a family stores its routed experts: each as the three modules, or all in gate_up_proj and down_proj.
+struct ExpertLayout {
+  std::string_view gate = "gate_proj", up = "up_proj", down = "down_proj";
+  bool has_transposed_stacks = false;  // They are [expert, in, out].
+};
 
 // The tensors whose names begin with one prefix.
 class WeightSource {
@@ -53,42 +60,64 @@ class WeightSource {
     return inner;
   }
 
+  // The source for matrices that read and write a latent of this size in place of the residual stream.
+  WeightSource over(int size) const;
+
+  // The source for projections that quantised releases leave as they are, which dummy weights imitate.
+  WeightSource left_unquantized() const;
+
   const Trunk& trunk() const { return trunk_; }
 
   // These take the name of a module, whose tensor is "<module>.weight".
 
-  // A matrix that reads the residual stream, and one that writes to it. Both follow --quantization.
+  // A matrix that reads the residual stream, and one that writes to it. Both stay quantised if they are stored so, and
+  // otherwise follow --quantization.
   Weight input(std::string_view module, int rows, Split split = Split::kRows) const;
   Weight output(std::string_view module, int cols) const;
 
-  // A matrix that is never quantised. As dummy, it multiplies its input's size by `gain`.
+  // A matrix that is never kept quantised. As dummy, it multiplies its input's size by `gain`.
   Weight exact(std::string_view module, int rows, int cols, Split split, double gain = 1) const;
 
   Weight filter(std::string_view module, int channels, int taps) const;
   RmsNorm norm(std::string_view module) const { return norm(module, trunk_.hidden_size); }
   RmsNorm norm(std::string_view module, int size) const { return norm(module, size, trunk_.norm); }
   RmsNorm norm(std::string_view module, int size, const NormStyle& style) const;
+  RmsNorm weightless_norm(std::string_view module, int size) const;
 
-  // The modules gate_proj, up_proj and down_proj.
-  GatedMlp mlp(int width) const;
+  GatedMlp mlp(int width, const ExpertLayout& layout = {}) const;
+  std::vector<GatedMlp> experts(int count, int width, const ExpertLayout& layout = {}) const;
 
   // These take the name of a tensor.
 
   Weight vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const;
-  // The `count` matrices of a three-dimensional tensor, which follow --quantization.
-  std::vector<Weight> stack(std::string_view tensor, int count, int rows, int cols, Split split) const;
-  bool stores(std::string_view tensor) const;
+  bool stores(std::string_view tensor) const { return stored_shape(tensor) != nullptr; }
+  const Shape* stored_shape(std::string_view tensor) const;  // Null if it is not stored.
   void spare(std::string_view tensor) const;
+  void spare_all() const;
+
+  // These rearrange rows. A quantised matrix is widened if a block would then have more than one scale.
+
+  // Divides a matrix that lies in one piece. Its rows are one or more groups, each of which has `sizes[i]` rows of part
+  // i.
+  std::vector<Weight> split_rows(const Weight& whole, const std::vector<int>& sizes) const;
+  // For RoPE that pairs adjacent channels, the last `rotated` of each `head`: moves each pair's rows half of those
+  // apart.
+  void unpair_rows(Weight& weight, int head, int rotated) const;
 
  private:
+  Weight projection(std::string_view module, int rows, int cols, Split split, double gain) const;
   Weight matrix(std::string_view module, int rows, int cols, WeightFormat format, Split split, double gain) const;
+  std::vector<Weight> stack(std::string_view tensor, int count, int rows, int cols, Split split,
+                            bool is_transposed) const;
   Weight fill(Weight weight, const Shape& shape, Range dummy) const;
+  void widen_if_blocks_mix(Weight& weight) const;
   std::string weight_name(std::string_view module) const { return fmt::format("{}{}.weight", prefix_, module); }
 
   Checkpoint* checkpoint_;
   Trunk trunk_;
   WeightFormat exact_format_;
   WeightFormat projection_format_;
+  bool imitates_release_;  // Whether dummy projections have the format of the quantization_config.
   std::string prefix_;
 };
 
