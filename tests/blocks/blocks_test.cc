@@ -7,6 +7,7 @@
 
 #include "blocks/cache_layout.h"
 #include "blocks/inventory.h"
+#include "blocks/numbers.h"
 
 namespace headrace {
 namespace {
@@ -56,6 +57,83 @@ TEST(ReadFloats, RandomValuesDependOnlyOnTheirIndex) {
   read_floats(weight, kFar, 2, floats.data());
   EXPECT_THAT(floats, ElementsAre(random[kFar], random[kFar + 1]));
   EXPECT_NE(floats[0], random[0]);
+}
+
+std::vector<float> read_all(const Weight& weight) {
+  std::vector<float> values(weight.size());
+  read_floats(weight, 0, weight.size(), values.data());
+  return values;
+}
+
+Weight matrix(int rows, int cols, WeightFormat format, const decltype(Weight::values)& values) {
+  return {"matrix", rows, cols, format, Split::kReplicated, values};
+}
+
+template <typename Container>
+const std::byte* bytes_of(const Container& values) {
+  return reinterpret_cast<const std::byte*>(values.data());
+}
+
+TEST(ReadFloats, UndoesTranspositionAndPairing) {
+  const std::array<float, 10> stored = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
+  const auto read = [&](int rows, int cols, RowOrder order, int column_stride) {
+    return read_all(matrix(rows, cols, WeightFormat::kFloat32,
+                           StoredValues{DType::kFloat32, bytes_of(stored), order, column_stride}));
+  };
+  EXPECT_THAT(read(2, 2, {.first = 3}, 5), ElementsAre(3, 8, 4, 9));
+  EXPECT_THAT(read(10, 1, {.head = 5, .pairs = 2}, 0), ElementsAre(0, 1, 3, 2, 4, 5, 6, 8, 7, 9));
+  EXPECT_THAT(read(6, 1, {.head = 6, .pairs = 3}, 0), ElementsAre(0, 2, 4, 1, 3, 5));
+}
+
+TEST(ReadFloats, DecodesInt4) {
+  const std::array<uint32_t, 8> codes = {0x76543210, 0, 0, 0, 0xF9};
+  const std::array<uint16_t, 2> scales = {0x3F80, 0x3F00};
+  const auto values = read_all(
+      matrix(1, 64, WeightFormat::kInt4, PackedValues{WeightFormat::kInt4, bytes_of(codes), bytes_of(scales)}));
+  EXPECT_THAT(std::vector(&values[0], &values[8]), ElementsAre(-8, -7, -6, -5, -4, -3, -2, -1));
+  EXPECT_THAT(std::vector(&values[32], &values[34]), ElementsAre(0.5F, 3.5F));
+}
+
+TEST(ReadFloats, DecodesMxfp4) {
+  const std::array<uint8_t, 32> codes = {0xA7};
+  const std::array<uint8_t, 2> scales = {126, 255};
+  const auto values = read_all(
+      matrix(2, 32, WeightFormat::kMxfp4, PackedValues{WeightFormat::kMxfp4, bytes_of(codes), bytes_of(scales)}));
+  EXPECT_THAT(std::vector(&values[0], &values[3]), ElementsAre(3, -0.5F, 0));
+  EXPECT_TRUE(std::isnan(values[32]));
+}
+
+TEST(ReadFloats, WidensFp8WithPartialBlocks) {
+  constexpr int kSide = 130;
+  const std::vector<uint8_t> ones(size_t{kSide} * kSide, 0x38);
+  const std::array<float, 4> scales = {2, 3, 5, 7};
+  const auto values = read_all(matrix(kSide, kSide, WeightFormat::kBFloat16,
+                                      PackedValues{WeightFormat::kFp8Block, bytes_of(ones), bytes_of(scales)}));
+  EXPECT_THAT((std::array{values[127 * kSide + 127], values[128], values[size_t{128} * kSide], values.back()}),
+              ElementsAre(2, 3, 5, 7));
+}
+
+TEST(Numbers, SmallFormatsRoundTrip) {
+  EXPECT_THAT((std::array{from_e4m3(0x7E), from_e4m3(0x81), from_e4m3(0x7F), from_e4m3(0xFF)}),
+              ElementsAre(448, -0x1p-9F, testing::IsNan(), testing::IsNan()));
+  for (uint8_t code = 0; code < 0x7F; ++code) EXPECT_EQ(to_e4m3_code(from_e4m3(code)), code);
+  for (uint8_t code = 0; code < 16; ++code) EXPECT_EQ(to_e2m1_code(from_e2m1(code)), code);
+  EXPECT_THAT((std::array{to_e2m1_code(0.25F), to_e2m1_code(0.75F), to_e2m1_code(5), to_e2m1_code(99)}),
+              ElementsAre(0, 2, 6, 7));
+}
+
+TEST(PackedWeights, RandomCodesAndScalesGiveTheFloatsAndStayNearTheirSource) {
+  const RandomValues random{.seed = 3, .center = 0.01F, .spread = 0.1F};
+  for (const WeightFormat format : {WeightFormat::kFp8Channel, WeightFormat::kInt4, WeightFormat::kMxfp4}) {
+    const Weight weight = matrix(5, 96, format, random);
+    std::vector<std::byte> codes(code_bytes(format, weight.size()));
+    std::vector<std::byte> scales(scale_bytes(format, weight.rows, weight.cols));
+    read_codes(weight, 0, weight.rows, codes.data());
+    read_scales(weight, 0, weight.rows, scales.data());
+    const std::vector<float> values = read_all(weight);
+    EXPECT_EQ(read_all(matrix(5, 96, format, PackedValues{format, codes.data(), scales.data()})), values);
+    for (size_t i = 0; i < values.size(); ++i) EXPECT_NEAR(values[i], random[i], is_fp8(format) ? 0.007 : 0.03);
+  }
 }
 
 TEST(ResidentBytes, CountsPartialScaleBlocks) {

@@ -1,1 +1,2 @@
-headrace_test(models_test SOURCES load_test.cc LIBRARIES headrace_models)
+headrace_test(models_test SOURCES load_test.cc model_folder.cc published_test.cc quantization_test.cc
+  LIBRARIES headrace_models)

@@ -1,23 +1,17 @@
 #include "models/load.h"
 
 #include <cmath>
-#include <map>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
 
-#include "blocks/cache_layout.h"
 #include "blocks/cost.h"
 #include "blocks/inventory.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/test_folder.h"
-#include "core/json.h"
+#include "models/model_folder.h"
 
 namespace headrace {
 namespace {
 
 using testing::ElementsAre;
-using Tensors = std::map<std::string, Shape>;
 
 constexpr std::string_view kKimiLinear = R"({
   "model_type": "kimi_linear", "vocab_size": 500, "hidden_size": 256, "num_hidden_layers": 2, "rms_norm_eps": 1e-5,
@@ -36,74 +30,27 @@ constexpr std::string_view kQwen3Next = R"({
   "linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_experts": 4, "num_experts_per_tok": 2,
   "moe_intermediate_size": 64})";
 
-Shape stored_shape(const Weight& weight) {
-  if (weight.name.ends_with("A_log")) return {1, 1, weight.cols, 1};
-  if (weight.name.ends_with("conv1d.weight")) return {weight.rows, 1, weight.cols};
-  return weight.rows == 1 ? Shape{weight.cols} : Shape{weight.rows, weight.cols};
-}
-
 double deviation(const Weight& weight) {
   std::vector<float> values(weight.size());
   read_floats(weight, 0, weight.size(), values.data());
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / std::ssize(values));
 }
 
-class LoadTest : public testing::Test {
- protected:
-  void configure(std::string_view base, std::string_view patch = "{}") const {
-    SortedJson config = SortedJson::parse(base);
-    config.merge_patch(SortedJson::parse(patch));
-    folder.write("config.json", config.dump());
-  }
-
-  Model dummy(bool quantize = false) const {
-    return load_model(folder.path(), {.quantize_fp8 = quantize, .dummy_weights = true});
-  }
-
-  Tensors expected_tensors() const {
-    const Model model = dummy();
-    Tensors tensors;
-    for (const Weight* weight : weights_of(model)) tensors[weight->name] = stored_shape(*weight);
-    return tensors;
-  }
-
-  // Loads from a sparse file, in which all tensors start at the first byte.
-  Model load(const Tensors& tensors) const {
-    SortedJson header;
-    int64_t largest = 0;
-    for (const auto& [name, shape] : tensors) {
-      const int64_t bytes = std::reduce(shape.begin(), shape.end(), int64_t{2}, std::multiplies());
-      header[name] = {{"dtype", "BF16"}, {"shape", shape}, {"data_offsets", {0, bytes}}};
-      largest = std::max(largest, bytes);
-    }
-    const auto path = folder.write_safetensors("model.safetensors", header.dump(), "");
-    std::filesystem::resize_file(path, std::filesystem::file_size(path) + largest);
-    return load_model(folder.path(), {});
-  }
-
-  void expect_refusals(std::string_view base, std::initializer_list<std::pair<const char*, const char*>> cases) const {
-    for (const auto& [patch, message] : cases) {
-      configure(base, patch);
-      EXPECT_THAT([&] { dummy(); }, is_refused_with("config.json: ", message)) << patch;
-    }
-  }
-
-  TestFolder folder;
-};
+using LoadTest = ModelFolder;
 
 TEST_F(LoadTest, NamesAnyTensorThatIsDroppedRenamedOrReshaped) {
   for (const std::string_view base : {kKimiLinear, kLlama}) {
     configure(base);
-    const Tensors complete = expected_tensors();
+    const Tensors complete = tensors_of(dummy());
     EXPECT_EQ(weights_of(load(complete)).size(), complete.size());
-    for (const auto& [name, shape] : complete) {
+    for (const auto& [name, tensor] : complete) {
       Tensors tensors = complete;
       const auto loading = [&] { load(tensors); };
-      ++tensors[name].back();
+      ++tensors[name].shape.back();
       EXPECT_THAT(loading, is_refused_with(name, "has shape"));
       tensors.erase(name);
       EXPECT_THAT(loading, is_refused_with(name, "is missing"));
-      tensors["renamed"] = shape;
+      tensors["renamed"] = tensor;
       EXPECT_THAT(loading, is_refused_with(name, "is missing"));
     }
   }
@@ -111,12 +58,12 @@ TEST_F(LoadTest, NamesAnyTensorThatIsDroppedRenamedOrReshaped) {
 
 TEST_F(LoadTest, NamesAnAddedTensorUnlessItIsKnownToBeSpare) {
   configure(kLlama, R"({"tie_word_embeddings": true})");
-  Tensors tensors = expected_tensors();
+  Tensors tensors = tensors_of(dummy());
   EXPECT_EQ(load(tensors).logits.head.name, "model.embed_tokens.weight");
-  tensors["lm_head.weight"] = {500, 256};
-  tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {32};
+  tensors["lm_head.weight"] = {"BF16", {500, 256}};
+  tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {"F32", {32}};
   EXPECT_EQ(load(tensors).logits.head.name, "model.embed_tokens.weight");
-  tensors["model.layers.0.self_attn.q_proj.bias"] = {256};
+  tensors["model.layers.0.self_attn.q_proj.bias"] = {"BF16", {256}};
   EXPECT_THAT([&] { load(tensors); }, is_refused_with("q_proj.bias", "has no place"));
 }
 
@@ -124,23 +71,18 @@ TEST_F(LoadTest, RefusesKimiSettingsByName) {
   expect_refusals(
       kKimiLinear,
       {
-          {R"({"model_type": "kimi_k3"})",
-           R"(model_type is "kimi_k3", but Headrace supports only "kimi_linear", "llama")"},
-          {R"({"quantization_config": {"quant_method": "fp8"}})", "quantization_config"},
-          {R"({"hidden_act": "situ"})", "hidden_act"},
-          {R"({"q_lora_rank": 1536})", "q_lora_rank"},
+          {R"({"model_type": "kimi_vl"})", R"(model_type is "kimi_vl", but Headrace supports only "deepseek_v3", )"},
+          {R"({"hidden_act": "gelu"})", "hidden_act"},
+          {R"({"hidden_act": "situ"})", "activation_situ_beta is missing"},
           {R"({"kv_lora_rank": 256})", "kv_lora_rank"},
           {R"({"mla_use_nope": false})", "mla_use_nope"},
-          {R"({"mla_use_output_gate": true})", "mla_use_output_gate"},
-          {R"({"attn_res_block_size": 12})", "attn_res_block_size"},
-          {R"({"routed_expert_hidden_size": 3584})", "routed_expert_hidden_size"},
-          {R"({"num_expert_group": 2})", "num_expert_group"},
-          {R"({"num_shared_experts": 2})", "num_shared_experts"},
+          {R"({"attn_res_block_size": 0})", "attn_res_block_size"},
+          {R"({"routed_expert_hidden_size": 128})", "latent_moe_use_norm"},
+          {R"({"num_expert_group": 3})", "num_expert_group"},
           {R"({"num_experts_per_token": 5})", "num_experts_per_token"},
           {R"({"moe_router_activation_func": "softmax"})", "moe_router_activation_func"},
           {R"({"layer_types": ["linear_attention"]})", "layer_types"},
-          {R"({"linear_attn_config": {"gate_lower_bound": -5.0}})", "linear_attn_config.gate_lower_bound"},
-          {R"({"linear_attn_config": {"use_full_rank_gate": true}})", "linear_attn_config.use_full_rank_gate"},
+          {R"({"linear_attn_config": {"gate_lower_bound": 5.0}})", "linear_attn_config.gate_lower_bound"},
           {R"({"linear_attn_config": {"head_dim": 64}})", "linear_attn_config.head_dim"},
           {R"({"linear_attn_config": {"kda_layers": [0]}})", "linear_attn_config.kda_layers"},
           {R"({"linear_attn_config": {"kda_layers": [1, 2]}})", "linear_attn_config.kda_layers"},
@@ -174,7 +116,6 @@ TEST_F(LoadTest, RefusesQwenHybridSettingsByName) {
                                   {R"({"output_gate_type": "sigmoid"})", "output_gate_type"},
                                   {R"({"partial_rotary_factor": 0.3})", "partial_rotary_factor"},
                                   {R"({"partial_rotary_factor": 2})", "partial_rotary_factor"},
-                                  {R"({"shared_expert_intermediate_size": 128})", "shared_expert_intermediate_size"},
                                   {R"({"model_type": "qwen3_5_moe", "norm_topk_prob": false})", "norm_topk_prob"},
                                   {R"({"model_type": "qwen3_5", "text_config": {"quantization_config": {}}})",
                                    "text_config.quantization_config"},
@@ -210,7 +151,8 @@ TEST_F(LoadTest, QuantisesAllButTheSensitiveMatrices) {
   std::set<std::string> exact;
   for (const Weight* weight : weights_of(model)) {
     if (weight->format == WeightFormat::kBFloat16) exact.insert(weight->name);
-    EXPECT_EQ(weight->format == WeightFormat::kFloat32, stored_shape(*weight).size() != 2) << weight->name;
+    EXPECT_EQ(weight->format == WeightFormat::kFloat32, weight->rows == 1 || weight->name.ends_with("conv1d.weight"))
+        << weight->name;
   }
   EXPECT_THAT(exact,
               ElementsAre("lm_head.weight", "model.embed_tokens.weight", "model.layers.0.self_attn.f_b_proj.weight",
@@ -244,66 +186,6 @@ TEST_F(LoadTest, ReadsTheGenerationConfig) {
 
   folder.write("generation_config.json", R"({"top_p": 95})");
   EXPECT_THAT([&] { load_generation_defaults(folder.path()); }, is_refused_with("generation_config.json: top_p is 95"));
-}
-
-int64_t count_parameters(const Model& model) {
-  int64_t parameters = 0;
-  for (const Weight* weight : weights_of(model)) parameters += weight->size();
-  return parameters;
-}
-
-class Published : public LoadTest {
- protected:
-  void SetUp() override {
-    if (shared_ == nullptr) GTEST_SKIP() << "HEADRACE_SHARED_DIR is not set";
-  }
-
-  void use_config(const std::string& name) const {
-    configure(read_json_file(std::filesystem::path(shared_) / "configs" / (name + ".json")).dump());
-  }
-
- private:
-  const char* shared_ = std::getenv("HEADRACE_SHARED_DIR");
-};
-
-TEST_F(Published, QwenTextModelsHaveTheirTotals) {
-  for (const auto& [name, parameters] : {std::pair<const char*, int64_t>{"Qwen3-Next-80B-A3B-Instruct", 79'674'391'296},
-                                         {"Qwen3.5-35B-A3B", 34'660'610'688},
-                                         {"Qwen3.5-0.8B", 752'393'024}}) {
-    use_config(name);
-    EXPECT_EQ(count_parameters(dummy()), parameters) << name;
-  }
-}
-
-TEST_F(Published, KimiLinearHasItsTotals) {
-  use_config("Kimi-Linear-48B-A3B-Instruct");
-  const Model model = load(expected_tensors());
-  EXPECT_EQ(weights_of(model).size(), 20'493);
-  EXPECT_EQ(count_parameters(model), 49'122'681'728);
-  EXPECT_EQ(model.max_positions, 1'048'576);
-  EXPECT_EQ(lay_out_cache(model).page_tokens, 320);
-
-  std::vector<int> attention_layers;
-  for (int layer = 0; layer < 27; ++layer) {
-    if (std::holds_alternative<LatentAttention>(model.blocks[2 * layer])) attention_layers.push_back(layer);
-  }
-  EXPECT_THAT(attention_layers, ElementsAre(3, 7, 11, 15, 19, 23, 26));
-}
-
-// The expected figures were derived apart from this code, for an H100 that reads 3.22 TB/s and multiplies at
-// 781 TFLOP/s in BF16 and 1,353 in FP8.
-TEST_F(Published, KimiLinearCostsWhatItsShapeImplies) {
-  use_config("Kimi-Linear-48B-A3B-Instruct");
-  const Model model = dummy(/*quantize=*/true);
-  const auto tokens_per_second = [&](int streams, int context) {
-    return streams * 3.22e12 / decode_bytes(model, streams, context, expected_distinct_experts(model, streams));
-  };
-  EXPECT_NEAR(expected_distinct_experts(model, 64), 222, 0.5);
-  EXPECT_NEAR(tokens_per_second(1, 1024), 898, 18);
-  EXPECT_NEAR(tokens_per_second(1, 131'072), 694, 14);
-  EXPECT_NEAR(tokens_per_second(64, 1024), 4210, 84);
-  const PrefillFlops flops = prefill_flops(model, 8192);
-  EXPECT_NEAR(flops.bf16 / 781e12 + flops.fp8 / 1353e12, 0.040, 0.002);
 }
 
 }  // namespace
