@@ -8,7 +8,7 @@ add_subdirectory(narrow)
 add_subdirectory(wide)
 
 add_library(headrace_cuda MODULE
-  cuda_backend.cc device.cu forward.cc layers.cc scratch.cc step_buffer.cc step_kernels.cu
+  cuda_backend.cc device.cu forward.cc layers.cc residual_mix.cu scratch.cc step_buffer.cc step_kernels.cu
   sampler/lanes.cc sampler/sample.cu
   weights/convert.cu weights/weight_store.cc)
 target_link_libraries(headrace_cuda PRIVATE

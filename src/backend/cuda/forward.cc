@@ -19,47 +19,73 @@ class Pass {
         scratch_(program.scratch),
         step_(scratch_.step),
         shape_(shape),
+        tokens_{&step_.header->tokens, shape.tokens},
         stream_(stream) {}
 
   void queue() const {
-    const TokenCount tokens{&step_.header->tokens, shape_.tokens};
     embed(model_.embedding, step_, shape_, program_.lanes.last_tokens, scratch_.residual, stream_);
-    const auto residual = open(scratch_.residual, tokens, norm_before(0));
-    for (size_t i = 0; i < model_.layers.size(); ++i) run_layer(model_.layers[i], *residual, norm_before(i + 1));
+    const size_t layers = model_.layers.size();
+    std::unique_ptr<ResidualStream> residual;
+    for (size_t i = 0; i <= layers; ++i) {
+      if (!model_.mixes.empty()) mix_residuals(model_.mixes[i], scratch_.mixing, tokens_, stream_);
+      if (!model_.mixes.empty() || i == 0) residual = open(source(), scratch_.residual, tokens_, norm_before(i));
+      if (i < layers) run_layer(model_.layers[i], *residual, norm_before(i + 1));
+    }
 
     if (shape_.prefill_rows == 0) {
-      run_tasks(*residual, step_.decode_tasks, tokens, 0);
+      run_tasks(*residual, step_.decode_tasks, tokens_, 0);
     } else {
       run_tasks_in_tiles();
     }
   }
 
  private:
+  // What blocks read. With attention residuals it is made anew for each, and so is the stream.
+  PerToken<float> source() const { return model_.mixes.empty() ? scratch_.residual : scratch_.mixing.mixed; }
+
   Norm norm_before(size_t layer) const {
     return layer < model_.layers.size() ? model_.layers[layer].norm : model_.final_norm;
   }
 
-  std::unique_ptr<ResidualStream> open(PerToken<float> values, TokenCount tokens, Norm first) const {
+  std::unique_ptr<ResidualStream> open(PerToken<float> source, PerToken<float> residual, TokenCount tokens,
+                                       Norm first) const {
+    return open(source, residual, tokens, first, {model_.hidden, static_cast<int>(model_.layers.size())},
+                scratch_.narrow_state);
+  }
+
+  std::unique_ptr<ResidualStream> open(PerToken<float> source, PerToken<float> residual, TokenCount tokens, Norm first,
+                                       NarrowStream::Shape shape, void* state) const {
     if (tokens.padded <= narrow::kMaxTokens) {
-      return std::make_unique<NarrowStream>(
-          values, narrow_shape(model_), first,
-          NarrowStream::Context{tokens, scratch_.narrow_state, scratch_.workspace, stream_});
+      return std::make_unique<NarrowStream>(source, residual, shape, first,
+                                            NarrowStream::Context{tokens, state, scratch_.workspace, stream_});
     }
-    return std::make_unique<WideStream>(wide::Stream{values, model_.hidden, first},
-                                        wide::Context{tokens, scratch_.workspace, stream_});
+    wide::Stream values{residual, shape.hidden, first};
+    if (source.data != residual.data) values.source = source;
+    return std::make_unique<WideStream>(values, wide::Context{tokens, scratch_.workspace, stream_});
   }
 
   void run_layer(const Layer& layer, ResidualStream& residual, Norm next) const {
-    std::visit(Overloaded{[&](const Mixer& mixer) {
-                            residual.project(mixer.input, scratch_.projected);
-                            std::visit([&](const auto& args) { mix(args); }, mixer.args);
-                            residual.add_projection(mixer.output, scratch_.mixed, next);
-                          },
+    std::visit(Overloaded{[&](const Mixer& mixer) { run_mixer(mixer, residual, next); },
                           [&](const Mlp& mlp) { residual.add_mlp(mlp, next); },
                           [&](const ExpertWeights& experts) {
                             residual.add_experts(experts, &step_.header->distinct_experts, next);
                           }},
                layer.body);
+  }
+
+  void run_mixer(const Mixer& mixer, ResidualStream& residual, Norm next) const {
+    const auto project = [&](ResidualStream& from, const Projection& projection) {
+      from.project(projection.matrix, scratch_.projected.from(projection.first_channel));
+    };
+    for (const Projection& input : mixer.inputs) project(residual, input);
+    if (const auto& pair = mixer.low_rank_input) {
+      // What lies between the two matrices is read through a norm, as a residual stream is.
+      const PerToken<float> middle = scratch_.low_rank;
+      residual.project(pair->down, middle);
+      project(*open(middle, middle, tokens_, pair->norm, {pair->up.matrix.cols, 0}, scratch_.low_rank_state), pair->up);
+    }
+    std::visit([&](const auto& args) { mix(args); }, mixer.args);
+    residual.add_projection(mixer.output, scratch_.mixed, next);
   }
 
   void mix(const DeltaRuleArgs& args) const { run_phases(args, delta_rule_decode, delta_rule_prefill); }
@@ -83,8 +109,9 @@ class Pass {
   void run_tasks_in_tiles() const {
     for (int tile = 0, first = 0; first < shape_.tasks; ++tile, first += program_.tile_tasks) {
       const TokenCount count{step_.tile_sizes + tile, std::min(program_.tile_tasks, shape_.tasks - first)};
-      select_sources(step_.tasks + first, count.padded, model_.hidden, scratch_.residual, scratch_.selected, stream_);
-      run_tasks(*open(scratch_.selected, count, model_.final_norm), step_.tasks + first, count, first);
+      select_sources(step_.tasks + first, count.padded, model_.hidden, source(), scratch_.selected, stream_);
+      run_tasks(*open(scratch_.selected, scratch_.selected, count, model_.final_norm), step_.tasks + first, count,
+                first);
     }
   }
 
@@ -99,6 +126,7 @@ class Pass {
   const Scratch& scratch_;
   const StepArrays& step_;
   StepShape shape_;
+  TokenCount tokens_;
   cudaStream_t stream_;
 };
 

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <functional>
+
 #include "core/error.h"
 
 namespace headrace::cuda {
@@ -25,7 +28,7 @@ class Placer {
       return static_cast<const bf16*>(store_.matrix({&pair.up}).data);
     };
     return {
-        .input = store_.matrix({&block.query, &block.key, &block.value, &decay, &gate, &block.beta}),
+        .inputs = project({&block.query, &block.key, &block.value, &decay, &gate, &block.beta}),
         .args = DeltaRuleArgs{.heads = block.heads,
                               .key_heads = block.key_heads,
                               .filters = store_.floats({&block.query_filter, &block.key_filter, &block.value_filter}),
@@ -44,15 +47,30 @@ class Placer {
         .output = store_.matrix({&block.output})};
   }
 
+  // Projected: compress | gate | query
   Mixer place(const LatentAttention& block) {
-    return {.input = store_.matrix({&block.query, &block.compress}),
+    WeightStore::Parts inputs = {&block.compress};
+    if (block.gate) inputs.push_back(&*block.gate);
+    const int first_gate = padded_rows(block.compress);
+    const int first_query = first_gate + (block.gate ? padded_rows(*block.gate) : 0);
+    std::optional<LowRankProjection> query;
+    if (const auto& latent = block.query_latent) {
+      query = {store_.matrix({&latent->down}), place(latent->norm), {store_.matrix({&block.query}), first_query}};
+    } else {
+      inputs.push_back(&block.query);
+    }
+    return {.inputs = project(inputs),
+            .low_rank_input = query,
             .args = LatentAttentionArgs{.heads = block.heads,
                                         .scale = block.scale,
                                         .latent_norm = place(block.latent_norm),
                                         .expand = store_.matrix({&block.expand}),
+                                        .frequencies =
+                                            block.frequencies.empty() ? nullptr : store_.floats(block.frequencies),
                                         .cache = next_cache(),
-                                        .queries = projected_from(0),
-                                        .compressed = projected_from(padded_rows(block.query)),
+                                        .queries = projected_from(first_query),
+                                        .compressed = projected_from(0),
+                                        .gates = block.gate ? projected_from(first_gate) : PerToken<bf16>{},
                                         .out = memory_.mixed,
                                         .limits = memory_.limits,
                                         .workspace = memory_.workspace},
@@ -74,18 +92,21 @@ class Placer {
     const int first_key = padded_rows(block.query);
     const int first_value = first_key + padded_rows(block.key);
     const int first_gate = first_value + padded_rows(block.value);
-    return {.input = store_.matrix(inputs),
+    const auto temperature = block.temperature.value_or(GroupedAttention::Temperature{});
+    return {.inputs = project(inputs),
             .args = GroupedAttentionArgs{.shape = {block.heads, block.kv_heads, block.head_size},
                                          .scale = block.scale,
                                          .query_norm = block.query_norm ? place(*block.query_norm) : Norm{},
                                          .key_norm = block.key_norm ? place(*block.key_norm) : Norm{},
                                          .frequencies = store_.floats(block.frequencies),
                                          .rotary_pairs = rotary_pairs,
-                                         .cache = next_cache(),
+                                         .temperature_interval = temperature.interval,
+                                         .temperature_gain = temperature.gain,
+                                         .cache = block.chunk > 0 ? next_chunk_cache() : next_cache(),
                                          .queries = projected_from(0),
                                          .keys = projected_from(first_key),
                                          .values = projected_from(first_value),
-                                         .gates = block.gate ? projected_from(first_gate) : PerToken<const bf16>{},
+                                         .gates = block.gate ? projected_from(first_gate) : PerToken<bf16>{},
                                          .out = memory_.mixed,
                                          .limits = memory_.limits,
                                          .workspace = memory_.workspace},
@@ -95,30 +116,80 @@ class Placer {
   Mlp place(const FeedForward& block) { return stack({&block.mlp}); }
 
   ExpertWeights place(const Experts& block) {
-    const int routed = static_cast<int>(block.routed.size());
-    if (routed > kMaxExperts || block.active > kMaxActiveExperts) {
-      throw SetupError(fmt::format("the GPU kernels take up to {} of {} experts, not {} of {}; use --device cpu",
-                                   kMaxActiveExperts, kMaxExperts, block.active, routed));
+    if (block.count() > kMaxExperts || block.active > kMaxActiveExperts || block.groups > kMaxExpertGroups) {
+      throw SetupError(
+          fmt::format("the GPU kernels take up to {} of {} experts in {} groups, not {} of {} in {}; use --device cpu",
+                      kMaxActiveExperts, kMaxExperts, kMaxExpertGroups, block.active, block.count(), block.groups));
     }
     std::vector<const GatedMlp*> mlps;
-    mlps.reserve(routed + 1);
+    mlps.reserve(block.routed.size() + 1);
     for (const GatedMlp& mlp : block.routed) mlps.push_back(&mlp);
-    if (block.shared) mlps.push_back(&*block.shared);
+    const bool stacks_shared = block.shared && is_like_routed(block);
+    if (stacks_shared) mlps.push_back(&*block.shared);
+    if (block.shared_gate && !stacks_shared) {
+      throw SetupError(
+          fmt::format("on the GPU a gated shared expert needs the width and format of the routed ones, "
+                      "which {} lacks; use --device cpu",
+                      block.shared->gate.name));
+    }
     WeightStore::Parts router = {&block.router};
     if (block.shared_gate) router.push_back(&*block.shared_gate);
-    return {.router = store_.matrix(router),
-            .selection_bias = block.selection_bias ? store_.floats({&*block.selection_bias})
-                                                   : store_.floats(std::vector<float>(routed)),
-            .routed = routed,
-            .active = block.active,
-            .scale = block.scale,
-            .renormalize = block.renormalize,
-            .softmax = block.scoring == Experts::Scoring::kSoftmax,
-            .has_shared_gate = block.shared_gate.has_value(),
-            .mlps = stack(mlps)};
+
+    ExpertWeights placed{.router = store_.matrix(router),
+                         .selection_bias = block.selection_bias ? store_.floats({&*block.selection_bias})
+                                                                : store_.floats(std::vector<float>(block.count())),
+                         .routed = block.count(),
+                         .active = block.active,
+                         .groups = block.groups,
+                         .active_groups = block.active_groups,
+                         .scale = block.scale,
+                         .renormalize = block.renormalize,
+                         .softmax = block.scoring == Experts::Scoring::kSoftmax,
+                         .ranks_logits = !block.selection_bias,
+                         .scales_input = block.scales_input,
+                         .has_shared_gate = block.shared_gate.has_value(),
+                         .map = block.expert_map.empty() ? nullptr : store_.copy(std::span(block.expert_map)),
+                         .absent = block.count() - static_cast<int>(block.routed.size()),
+                         .mlps = stack(mlps)};
+    if (block.shared && !stacks_shared) placed.separate_shared = stack({&*block.shared});
+    if (const auto& latent = block.latent) {
+      placed.latent = {store_.matrix({&latent->down}), place(latent->norm), store_.matrix({&latent->up})};
+    }
+    return placed;
+  }
+
+  MixSite place(const ResidualMix& mix) {
+    if (mix.saves && saved_ == kMaxSavedResiduals) {
+      throw SetupError(
+          fmt::format("the GPU kernels save up to {} attention residuals; use --device cpu", kMaxSavedResiduals));
+    }
+    std::vector<float> score(mix.score.size());
+    std::vector<float> norm(score.size());
+    read_floats(mix.score, 0, mix.score.size(), score.data());
+    read_floats(mix.norm.weight, 0, mix.score.size(), norm.data());
+    std::ranges::transform(score, norm, score.begin(), std::multiplies{});
+    return {store_.floats(score), mix.norm.epsilon, mix.saves ? saved_++ : saved_, mix.saves};
   }
 
  private:
+  static bool is_like_routed(const Experts& block) {
+    const Weight& shared = block.shared->gate;
+    const Weight& routed = block.routed.front().gate;
+    return !block.latent && shared.rows == routed.rows && shared.format == routed.format;
+  }
+
+  // Stacks each run of parts that have one format.
+  std::vector<Projection> project(const WeightStore::Parts& parts) {
+    std::vector<Projection> projections;
+    for (auto first = parts.begin(); first != parts.end();) {
+      const auto last =
+          std::find_if(first, parts.end(), [&](const Weight* part) { return part->format != (*first)->format; });
+      projections.push_back({store_.matrix({first, last}), projections.empty() ? 0 : projections.back().end_channel()});
+      first = last;
+    }
+    return projections;
+  }
+
   Mlp stack(const std::vector<const GatedMlp*>& mlps) {
     WeightStore::Parts gate_up;
     WeightStore::Parts down;
@@ -127,19 +198,25 @@ class Placer {
       down.push_back(&mlp->down);
     }
     const int groups = static_cast<int>(mlps.size());
-    return {store_.matrix(gate_up, groups), store_.matrix(down, groups)};
+    const Situ situ = mlps.front()->situ.value_or(Situ{});
+    return {store_.matrix(gate_up, groups), store_.matrix(down, groups), {situ.gate_limit, situ.up_limit}};
   }
 
   KvCache next_cache() { return {memory_.arena, layout_.kv_offsets.at(caches_++)}; }
 
-  PerToken<const bf16> projected_from(int channel) const {
-    const auto [data, stride] = memory_.projected;
-    return {data == nullptr ? nullptr : data + channel, stride};
+  KvCache next_chunk_cache() {
+    KvCache cache = next_cache();
+    cache.arena.page_tokens = layout_.chunks.value_or(ChunkLayout{}).page_tokens;
+    cache.chunked = true;
+    return cache;
   }
+
+  PerToken<bf16> projected_from(int channel) const { return memory_.projected.from(channel); }
 
   const CacheLayout& layout_;
   const MixerMemory& memory_;
   WeightStore& store_;
+  int saved_ = 0;
   int states_ = 0;
   int caches_ = 0;
 };
@@ -155,6 +232,7 @@ DeviceModel place_model(const Model& model, const CacheLayout& layout, const Mix
     std::visit([&](const auto& block) { placed.layers.push_back({placer.place(block.norm), placer.place(block)}); },
                any);
   }
+  for (const ResidualMix& mix : model.mixes) placed.mixes.push_back(placer.place(mix));
   placed.final_norm = placer.place(model.logits.norm);
   const bool is_tied = model.logits.head.name == model.embedding.table.name;
   placed.head = is_tied ? placed.embedding : store.matrix({&model.logits.head});

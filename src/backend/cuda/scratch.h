@@ -13,19 +13,18 @@ namespace headrace::cuda {
 struct Scratch {
   StepArrays step;
   PerToken<float> residual;
+  MixMemory mixing;          // With attention residuals.
+  PerToken<float> low_rank;  // Between the two matrices of a LowRankProjection.
   PerToken<bf16> projected;  // A mixer's input.
   PerToken<bf16> mixed;      // A mixer's output.
   PerToken<float> selected;  // The residual stream of one tile of tasks.
   PerToken<float> logits;    // Of that tile.
   void* narrow_state = nullptr;
+  void* low_rank_state = nullptr;
   void* workspace = nullptr;  // Each call has all of it in turn.
 };
 
 // Sized for the largest step of `geometry`. Only the shapes in `model` are read.
 Scratch carve_scratch(Carver& carver, const DeviceModel& model, const StepGeometry& geometry);
-
-inline NarrowStream::Shape narrow_shape(const DeviceModel& model) {
-  return {model.hidden, static_cast<int>(model.layers.size())};
-}
 
 }  // namespace headrace::cuda

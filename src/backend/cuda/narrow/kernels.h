@@ -16,7 +16,7 @@ inline constexpr int kMaxTokens = 8;  // The short side of a tensor-core tile.
 
 // The residual stream as the next block will read it.
 struct StreamUpdate {
-  PerToken<float> residual;
+  PerToken<float> residual;  // Without it, the stream starts at zero and only its weighted form is kept.
   int hidden = 0;
   const float* norm_weight = nullptr;
   PerToken<bf16> weighted;
@@ -26,12 +26,14 @@ struct StreamUpdate {
 
 // One matrix of a stack, and the tokens that it multiplies.
 struct alignas(4) Group {
-  uint16_t matrix = 0;
-  uint16_t tokens = 0;  // A bit for each.
+  uint16_t matrix;
+  uint16_t tokens;  // A bit for each.
 };
 
 // What one of a token's picks adds to the stream.
 struct Term {
+  static constexpr int kNothing = -1;  // In place of the group, if the expert is absent.
+
   int group;
   float weight;
 };
@@ -41,6 +43,7 @@ struct Routing {
 
   Group groups[kMaxGroups];  // The routed ones, and then some without a token.
   Term terms[kMaxTokens][kMaxActiveExperts + 1];
+  float input_factors[(1 + kMaxGroups) * kMaxTokens];  // Only where the weights scale the experts' inputs.
 };
 
 // The groups of one product. Group g's results go to rows g * kMaxTokens + token.
@@ -60,6 +63,7 @@ struct Input {
   // For the residual stream, whose norm the product completes.
   const double* squares = nullptr;
   float epsilon = 0;
+  const float* factors = nullptr;  // Optional: one for each row of the results, by which its input is multiplied.
 };
 
 struct Product {
@@ -71,8 +75,9 @@ struct Product {
 void multiply(const Product& product, PerToken<bf16> out, cudaStream_t stream);
 void multiply(const Product& product, PerToken<float> out, cudaStream_t stream);
 
-// For an Mlp's gate_up: out = silu(gate) * up, `width` values of it.
-void multiply_gated(const Product& product, int width, PerToken<bf16> out, cudaStream_t stream);
+// For an Mlp's gate_up: out = activation(gate, up), `width` values of it.
+void multiply_gated(const Product& product, int width, GateActivation activation, PerToken<bf16> out,
+                    cudaStream_t stream);
 
 void multiply_into_stream(const Product& product, const StreamUpdate& update, cudaStream_t stream);
 
@@ -82,7 +87,7 @@ void open_stream(const StreamUpdate& update, int later_updates, TokenCount token
 
 // How many routed groups this many tokens can make.
 HEADRACE_PORTABLE int max_routed_groups(const ExpertWeights& experts, int tokens) {
-  return tokens * experts.active < experts.routed ? tokens * experts.active : experts.routed;
+  return tokens * experts.active < experts.held() ? tokens * experts.active : experts.held();
 }
 
 // Picks each live token's experts, and makes one group of each expert that was picked.

@@ -13,7 +13,7 @@ class NarrowStream final : public ResidualStream {
  public:
   struct Shape {
     int hidden = 0;
-    int additions = 0;  // To the stream, in the whole pass.
+    int blocks = 0;  // That add to the stream, in the whole pass.
   };
 
   // For the stream's own state, which lasts the whole pass.
@@ -30,8 +30,10 @@ class NarrowStream final : public ResidualStream {
     cudaStream_t stream = nullptr;
   };
 
-  // Queues the kernel that prepares `residual` for the norm `first`.
-  NarrowStream(PerToken<float> residual, const Shape& shape, Norm first, const Context& context);
+  // Queues the kernel that prepares `source` for the norm `first`. It is `residual`, unless the first block reads
+  // something else than what it adds to.
+  NarrowStream(PerToken<float> source, PerToken<float> residual, const Shape& shape, Norm first,
+               const Context& context);
 
   void project(const Matrix& matrix, PerToken<bf16> out) override;
   void project(const Matrix& matrix, PerToken<float> out) override;
@@ -40,8 +42,14 @@ class NarrowStream final : public ResidualStream {
   void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) override;
 
  private:
+  struct ExpertWorkspace;
+
   narrow::Input normalised() const { return {update_.weighted, false, update_.squares, epsilon_}; }
   narrow::Groups dense() const { return {.tokens = context_.tokens}; }
+
+  // Runs the routed experts on `input`, and adds their weighted sum to `sum`.
+  void add_routed(const ExpertWeights& experts, narrow::Input input, const ExpertWorkspace& workspace,
+                  const narrow::StreamUpdate& sum) const;
 
   // Moves on to the stream as it will be after one more addition.
   const narrow::StreamUpdate& advance(Norm next);

@@ -6,6 +6,7 @@
 
 #include "backend/cuda/narrow/slab.cuh"
 #include "backend/cuda/narrow/stream_update.cuh"
+#include "backend/cuda/runtime/activation.cuh"
 
 namespace headrace::cuda::narrow {
 
@@ -35,12 +36,13 @@ struct StoreFloat : AdjacentRows, NothingToLoad {
 };
 
 struct StoreGated : NothingToLoad {
+  GateActivation activation;
   PerToken<bf16> out;
 
   HEADRACE_PORTABLE static int2 rows(const Matrix& matrix, int pair) { return {pair, matrix.rows / 2 + pair}; }
 
   __device__ void store(int row, int pair, float2 result, Operand /*none*/) const {
-    out[row][pair] = __float2bfloat16(silu(result.x) * result.y);
+    out[row][pair] = __float2bfloat16(activate(activation, result.x, result.y));
   }
 };
 

@@ -49,7 +49,7 @@ __device__ void request_slab(const Matrix& matrix, const Tiling& tiling, int sta
     tma_load(slab.row(0), tiling.slabs, shared.loaded, {0, first_step * kStepSpans, first_pair, 0, stacked},
              CachePolicy::kEvictFirst);
   }
-  if constexpr (Decoder<kFormat>::kHasScales) {
+  if constexpr (Decoder<kFormat>::kScaling == Scaling::kBlock) {
     const int2 rows = Output::rows(matrix, first_pair);
 #pragma unroll 1
     for (int step = threadIdx.x; step < min(tiling.slab_steps, tiling.row_steps - first_step); step += kWarpSize) {
@@ -81,7 +81,7 @@ __global__ void __maxnreg__(80)
     if (!groups.just_routed) let_next_kernel_start();
     if (lane == 0) {
       prefetch_tensor_map(tiling.slabs);
-      shared.loaded.init(1 + (Decoder<kFormat>::kHasScales ? kWarpSize : 0));
+      shared.loaded.init(1 + (Decoder<kFormat>::kScaling == Scaling::kBlock ? kWarpSize : 0));
       Mbarrier::publish();
     }
     __syncwarp();
@@ -99,6 +99,10 @@ __global__ void __maxnreg__(80)
   const int result_row = blockIdx.y * kMaxTokens + result_token;
   const int result_pair = blockIdx.x * kTilePairs + threadIdx.x % kTilePairs;
   const bool has_result = result_token < kMaxTokens && (group.tokens >> result_token & 1) != 0;
+  const auto stack_rows = [&](int pair) {
+    const int2 rows = Output::rows(matrix, blockIdx.x * kTilePairs + pair);
+    return int2{group.matrix * matrix.rows + rows.x, group.matrix * matrix.rows + rows.y};
+  };
   typename Output::Operand operand;
   double squares = 0;
   if (has_result) operand = output.load(result_row, result_pair);
@@ -111,7 +115,7 @@ __global__ void __maxnreg__(80)
 #pragma unroll 1
   for (int first_step = 0, parity = 0;; parity ^= 1) {
     const int step = first_step + warp * kWarpSteps;
-    const Slice<kFormat> slice(values, matrix.cols, step);
+    const Slice<kFormat> slice(matrix, stack_rows(lane / 4), values, step);
     shared.loaded.wait(parity);
     first_step += tiling.slab_steps;
     slice.multiply(slab, warp * kWarpSteps, min(first_step, tiling.row_steps) - step, shared.scales, sums);
@@ -131,14 +135,19 @@ __global__ void __maxnreg__(80)
     result = {result.x + partial.x, result.y + partial.y};
   }
   const float mean_square = __fdividef(static_cast<float>(squares), matrix.cols);
-  const float factor = input.squares == nullptr ? 1 : rsqrtf(mean_square + input.epsilon);
+  float factor = input.squares == nullptr ? 1 : rsqrtf(mean_square + input.epsilon);
+  if (input.factors != nullptr) factor *= input.factors[result_row];
+  if constexpr (Decoder<kFormat>::kScaling == Scaling::kRow) {
+    const int2 rows = stack_rows(threadIdx.x % kTilePairs);
+    result = {result.x * matrix.scales[rows.x], result.y * matrix.scales[rows.y]};
+  }
   output.store(result_row, result_pair, {result.x * factor, result.y * factor}, operand);
 }
 
 // Axes: a span's bytes, a row's spans, pairs, a pair's two rows, and the stack. One copy thus brings a whole slab.
 template <typename Output>
 CUtensorMap map_slabs(const Matrix& matrix, int pairs, int steps) {
-  const int64_t row_bytes = int64_t{matrix.cols} * size_of(matrix.format);
+  const int64_t row_bytes = code_bytes(matrix.format, matrix.cols);
   return make_tensor_map(matrix.data,
                          {{kSpanBytes, 1, kSpanBytes},
                           {row_bytes / kSpanBytes, kSpanBytes, Slab::row_bytes(steps) / kSpanBytes},
@@ -149,16 +158,30 @@ CUtensorMap map_slabs(const Matrix& matrix, int pairs, int steps) {
 }
 
 template <typename Output>
+auto* kernel_for(WeightFormat format) {
+  switch (format) {
+    case WeightFormat::kFp8Block:
+      return product_kernel<WeightFormat::kFp8Block, Output>;
+    case WeightFormat::kFp8Channel:
+      return product_kernel<WeightFormat::kFp8Channel, Output>;
+    case WeightFormat::kInt4:
+      return product_kernel<WeightFormat::kInt4, Output>;
+    case WeightFormat::kMxfp4:
+      return product_kernel<WeightFormat::kMxfp4, Output>;
+    default:
+      return product_kernel<WeightFormat::kBFloat16, Output>;
+  }
+}
+
+template <typename Output>
 void launch_product(const Product& product, int pairs, const Output& output, cudaStream_t stream) {
   const auto& [matrix, input, groups] = product;
-  const int row_steps = ceil_div(matrix.cols * size_of(matrix.format), kStepBytes);
+  const int row_steps = ceil_div<int>(code_bytes(matrix.format, matrix.cols), kStepBytes);
   const int slab_steps = ceil_div(row_steps, ceil_div(row_steps, kMaxWarps * kWarpSteps));
   const int warps = std::max(kMinWarps, ceil_div(slab_steps, kWarpSteps));
-  const auto kernel = matrix.format == WeightFormat::kFp8Block ? product_kernel<WeightFormat::kFp8Block, Output>
-                                                               : product_kernel<WeightFormat::kBFloat16, Output>;
   const size_t shared_bytes = Slab::bytes(slab_steps) + sizeof(float2) * warps * kResults;
   const dim3 grid(pairs / kTilePairs, groups.common_count + groups.max_routed);
-  launch(kernel, {grid, dim3(warps * kWarpSize), shared_bytes}, stream, product, output,
+  launch(kernel_for<Output>(matrix.format), {grid, dim3(warps * kWarpSize), shared_bytes}, stream, product, output,
          Tiling{map_slabs<Output>(matrix, pairs, slab_steps), slab_steps, row_steps});
 }
 
@@ -172,8 +195,9 @@ void multiply(const Product& product, PerToken<float> out, cudaStream_t stream) 
   launch_product(product, product.matrix.rows / 2, StoreFloat{.out = out}, stream);
 }
 
-void multiply_gated(const Product& product, int width, PerToken<bf16> out, cudaStream_t stream) {
-  launch_product(product, width, StoreGated{.out = out}, stream);
+void multiply_gated(const Product& product, int width, GateActivation activation, PerToken<bf16> out,
+                    cudaStream_t stream) {
+  launch_product(product, width, StoreGated{.activation = activation, .out = out}, stream);
 }
 
 void multiply_into_stream(const Product& product, const StreamUpdate& update, cudaStream_t stream) {

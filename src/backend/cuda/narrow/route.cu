@@ -29,19 +29,22 @@ __global__ void __launch_bounds__(kMaxTokens* kWarpSize)
 
   const Pick pick = is_live ? pick_experts<kExpertsPerLane>(experts, logits[token]) : Pick{};
   const bool is_routed = is_live && lane < experts.active;
-  const bool opens_group = is_routed && atomicOr(&tokens_of[pick.expert], 1U << token) == 0;
-  if (opens_group) group_of[pick.expert] = atomicAdd(&group_count, 1);
+  const int place = is_routed ? place_of(experts, pick.expert) : ExpertWeights::kAbsent;
+  const bool is_held = place != ExpertWeights::kAbsent;
+  const bool opens_group = is_held && atomicOr(&tokens_of[place], 1U << token) == 0;
+  if (opens_group) group_of[place] = atomicAdd(&group_count, 1);
   __syncthreads();
 
-  if (opens_group) {
-    routing->groups[group_of[pick.expert]] = {static_cast<uint16_t>(pick.expert),
-                                              static_cast<uint16_t>(tokens_of[pick.expert])};
-  }
+  if (opens_group)
+    routing->groups[group_of[place]] = {static_cast<uint16_t>(place), static_cast<uint16_t>(tokens_of[place])};
   if (threadIdx.x >= group_count && threadIdx.x < max_routed_groups(experts, tokens.padded)) {
     routing->groups[threadIdx.x] = {};
   }
   if (is_live && lane < experts.picks()) {
-    routing->terms[token][lane] = {is_routed ? experts.has_shared() + group_of[pick.expert] : 0, pick.weight};
+    const int group = is_held ? experts.has_shared() + group_of[place] : is_routed ? Term::kNothing : 0;
+    const bool scales_input = is_routed && experts.scales_input;
+    routing->terms[token][lane] = {group, scales_input ? 1 : pick.weight};
+    if (group != Term::kNothing) routing->input_factors[group * kMaxTokens + token] = scales_input ? pick.weight : 1;
   }
   if (threadIdx.x == 0) atomicAdd(distinct_experts, group_count);
 }

@@ -15,7 +15,7 @@ inline constexpr int kTileRows = 2 * kTilePairs;
 
 inline constexpr int kPieceBytes = 16;              // What a thread reads at once.
 inline constexpr int kSpanBytes = 4 * kPieceBytes;  // What four lanes read of one row.
-inline constexpr int kStepSpans = 2;                // A step is at most one scale block wide.
+inline constexpr int kStepSpans = 2;                // In FP8, a step is one scale block wide.
 inline constexpr int kStepBytes = kStepSpans * kSpanBytes;
 inline constexpr int kWarpSteps = 3;  // Fewer would be lost among a warp's other instructions; more need registers.
 
@@ -35,30 +35,40 @@ class Slab {
   int row_bytes_;
 };
 
-// One warp's activations for its steps. Lanes 4t to 4t + 3 hold those of token t.
+// What one warp needs, besides the slab, for its steps. Lanes 4t to 4t + 3 hold the activations of token t.
 template <WeightFormat kFormat>
 class Slice {
   using Format = Decoder<kFormat>;
   static constexpr int kSpanColumns = 4 * Format::kPieceValues;
   static constexpr int kSpans = kWarpSteps * kStepSpans;
-  static constexpr int kLoads = Format::kPieceValues / 8;
+  static constexpr int kOctets = Format::kPieceValues / 8;
+  static constexpr bool kHoldsValues = kOctets <= 2;  // Otherwise they would not fit the registers.
 
  public:
-  // Takes the steps from `first_step` on of a token's `columns` values. Past their end it repeats the last span.
-  __device__ Slice(const bf16* values, int columns, int first_step) {
+  // Takes the steps from `first_step` on of a token's `values`. `rows` are those of pair lane / 4 in the whole stack.
+  __device__ Slice(const Matrix& matrix, int2 rows, const bf16* values, int first_step) {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      const unsigned column = min((first_step * kStepSpans + span) * kSpanColumns, columns - kSpanColumns);
-      const auto* source = reinterpret_cast<const uint4*>(values + threadIdx.x % 4 * Format::kPieceValues + column);
+      // Past the matrix's end the last span repeats, against weights of zero.
+      const int start = (first_step * kStepSpans + span) * kSpanColumns;
+      const unsigned column = min(start, matrix.cols - kSpanColumns) + threadIdx.x % 4 * Format::kPieceValues;
+      sources_[span] = reinterpret_cast<const uint4*>(values + column);
+      if constexpr (kHoldsValues) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) values_[span][i] = source[i];
+        for (int octet = 0; octet < kOctets; ++octet) values_[span][octet] = sources_[span][octet];
+      }
+      if constexpr (Format::kScaling == Scaling::kPiece) {
+        if (start >= matrix.cols) continue;  // A code of zero need not mean zero.
+        piece_scales_[span] = {Format::load_scale(matrix, rows.x, column), Format::load_scale(matrix, rows.y, column)};
+      }
     }
   }
 
   // Adds the product with up to `steps` of the slab's steps, from `first_step` on, to the sums of pair lane / 4 for
-  // token 2 * (lane % 4) and the next one. For each step, `scales` has that of the first rows and that of the second
-  // rows.
-  __device__ void multiply(const Slab& slab, int first_step, int steps, const float2* scales, float2 (&sums)[2]) const {
+  // token 2 * (lane % 4) and the next one. For each step, `block_scales` has that of the first rows and that of the
+  // second rows.
+  __device__ void multiply(const Slab& slab, int first_step, int steps, const float2* block_scales,
+                           float2 (&sums)[2]) const {
     const int lane = threadIdx.x % kWarpSize;
     const auto pieces = [&](int row) {
       return reinterpret_cast<const uint4*>(slab.row(row) + first_step * kStepBytes) + lane % 4;
@@ -71,9 +81,9 @@ class Slice {
       float block[4] = {};
 #pragma unroll
       for (int span = step * kStepSpans; span < (step + 1) * kStepSpans; ++span) {
-        multiply_span(block, first[4 * span], second[4 * span], values_[span]);
+        multiply_span(block, span, first[4 * span], second[4 * span]);
       }
-      const float2 scale = Format::kHasScales ? scales[first_step + step] : float2{1, 1};
+      const float2 scale = Format::kScaling == Scaling::kBlock ? block_scales[first_step + step] : float2{1, 1};
 #pragma unroll
       for (int token = 0; token < 2; ++token) {
         sums[token].x += scale.x * Format::kWideningFactor * block[token];
@@ -83,17 +93,20 @@ class Slice {
   }
 
  private:
-  __device__ static void multiply_span(float (&sums)[4], uint4 first, uint4 second, const uint4 (&values)[kLoads]) {
+  __device__ void multiply_span(float (&sums)[4], int span, uint4 first, uint4 second) const {
 #pragma unroll
-    for (int quad = 0; quad < Format::kPieceValues / 4; ++quad) {
-      const uint2 upper = Format::widen(first, quad);
-      const uint2 lower = Format::widen(second, quad);
-      const uint4& pairs = values[quad / 2];
-      mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, quad % 2 ? pairs.z : pairs.x, quad % 2 ? pairs.w : pairs.y);
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const uint4 upper = Format::widen(first, octet, piece_scales_[span].x);
+      const uint4 lower = Format::widen(second, octet, piece_scales_[span].y);
+      const uint4 values = Format::arrange(kHoldsValues ? values_[span][octet] : sources_[span][octet]);
+      mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, values.x, values.y);
+      mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, values.z, values.w);
     }
   }
 
-  uint4 values_[kSpans][kLoads];
+  const uint4* sources_[kSpans];
+  uint4 values_[kSpans][kOctets];
+  uint2 piece_scales_[kSpans] = {};
 };
 
 }  // namespace headrace::cuda::narrow

@@ -32,7 +32,7 @@ __global__ void combine_kernel(const Routing* routing, int picks, PerToken<const
   const bool is_live = token < *tokens.live;
   const Term* term = &routing->terms[token][threadIdx.x];
   const bool holds_term = is_live && threadIdx.x < picks;
-  const int group = holds_term ? load_from_l2(&term->group) : 0;
+  const int group = holds_term ? load_from_l2(&term->group) : Term::kNothing;
   const float weight = holds_term ? load_from_l2(&term->weight) : 0;
   wait_for_earlier_kernels();
   if (!is_live) return;
@@ -41,8 +41,9 @@ __global__ void combine_kernel(const Routing* routing, int picks, PerToken<const
   float2 values[kMaxActiveExperts + 1];
 #pragma unroll
   for (int pick = 0; pick <= kMaxActiveExperts; ++pick) {
-    const float* result = results[__shfl_sync(kAllLanes, group, pick) * kMaxTokens + token] + channel;
-    values[pick] = pick < picks ? *reinterpret_cast<const float2*>(result) : float2{};
+    const int source = __shfl_sync(kAllLanes, group, pick);
+    const float* result = results[source * kMaxTokens + token] + channel;
+    values[pick] = source != Term::kNothing ? *reinterpret_cast<const float2*>(result) : float2{};
   }
   float2 sum{};
 #pragma unroll

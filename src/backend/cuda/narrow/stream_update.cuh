@@ -11,14 +11,15 @@ class StreamPair {
   StreamPair() = default;
 
   __device__ StreamPair(const StreamUpdate& update, int token, int channel)
-      : value_(*reinterpret_cast<const float2*>(update.residual[token] + channel)),
+      : value_(update.residual.data == nullptr ? float2{}
+                                               : *reinterpret_cast<const float2*>(update.residual[token] + channel)),
         weight_(*reinterpret_cast<const float2*>(update.norm_weight + channel)) {}
 
   // Called together by an aligned group of kLanes lanes that hold the same token.
   template <int kLanes>
   __device__ void add(const StreamUpdate& update, int token, int channel, float2 term) const {
     const float2 sum{value_.x + term.x, value_.y + term.y};
-    *reinterpret_cast<float2*>(update.residual[token] + channel) = sum;
+    if (update.residual.data != nullptr) *reinterpret_cast<float2*>(update.residual[token] + channel) = sum;
     *reinterpret_cast<uint32_t*>(update.weighted[token] + channel) = pack_bf16(sum.x * weight_.x, sum.y * weight_.y);
 
     const unsigned lane = threadIdx.x % kWarpSize;

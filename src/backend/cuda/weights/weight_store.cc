@@ -19,8 +19,6 @@ constexpr int kColumnMultiple = 64;
 constexpr int kSlabValues = 4 << 20;
 constexpr unsigned kMaxUploaders = 8;  // One thread copies out of the page cache at a fraction of the bus's speed.
 
-int64_t count_scales(int64_t rows, int cols) { return rows / kScaleBlock * ceil_div(cols, kScaleBlock); }
-
 }  // namespace
 
 // One thread's way to the device.
@@ -30,28 +28,50 @@ class WeightStore::Uploader {
       : host_(allocate_pinned(staging_bytes)), device_(allocate_device(staging_bytes)) {}
 
   void upload(const Slab& slab) {
+    if (is_packed(*slab.weight)) return copy_packed(slab);
     const Weight& weight = *slab.weight;
     const int64_t first = int64_t{slab.first_row} * weight.cols;
-    Conversion conversion{
-        .rows = slab.rows, .cols = weight.cols, .format = weight.format, .data = slab.data, .scales = slab.scales};
-    if (const auto* stored = std::get_if<StoredValues>(&weight.values)) {
-      const size_t bytes = slab.size() * size_of(stored->dtype);
-      finish();
-      std::byte* next = host_.get();
-      stored->for_each_piece(first, slab.size(), [&](auto piece) { next = std::ranges::copy(piece, next).out; });
-      check(cudaMemcpyAsync(device_.get(), host_.get(), bytes, cudaMemcpyHostToDevice, stream_.get()));
-      conversion.stored = device_.get();
-      conversion.stored_dtype = stored->dtype;
-    } else {
-      conversion.random = std::get<RandomValues>(weight.values);
+    Conversion conversion{.rows = slab.rows,
+                          .cols = weight.cols,
+                          .format = weight.format,
+                          .data = slab.data,
+                          .scales = reinterpret_cast<float*>(slab.scales)};
+    if (const auto* random = std::get_if<RandomValues>(&weight.values)) {
+      conversion.random = *random;
       conversion.first_random = first;
+      return convert(conversion, stream_.get());
     }
+
+    finish();
+    if (const auto* stored = std::get_if<StoredValues>(&weight.values)) {
+      conversion.stored_dtype = stored->dtype;
+      read_stored(weight, slab.first_row, slab.rows, host_.get());
+    } else {
+      conversion.stored_dtype = DType::kFloat32;
+      read_floats(weight, first, slab.size(), reinterpret_cast<float*>(host_.get()));
+    }
+    send(device_.get(), host_.get(), slab.size() * size_of(conversion.stored_dtype));
+    conversion.stored = device_.get();
     convert(conversion, stream_.get());
   }
 
   void finish() { check(cudaStreamSynchronize(stream_.get())); }
 
  private:
+  void copy_packed(const Slab& slab) {
+    const Weight& weight = *slab.weight;
+    const int64_t codes = code_bytes(weight.format, slab.size());
+    finish();
+    read_codes(weight, slab.first_row, slab.rows, host_.get());
+    read_scales(weight, slab.first_row, slab.rows, host_.get() + codes);
+    send(slab.data, host_.get(), codes);
+    send(slab.scales, host_.get() + codes, scale_bytes(weight.format, slab.rows, weight.cols));
+  }
+
+  void send(void* to, const void* from, size_t bytes) {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_.get()));
+  }
+
   PinnedMemory host_;
   DeviceMemory device_;
   OwnedStream stream_ = make_stream();
@@ -62,9 +82,10 @@ Matrix WeightStore::matrix(const Parts& parts, int groups) {
   if (first.format == WeightFormat::kFloat32) {
     throw SetupError("the GPU computes in bfloat16; use --dtype bfloat16, or --device cpu for float32");
   }
-  if (first.cols % kColumnMultiple != 0) {
+  const int multiple = is_4bit(first.format) ? 2 * kColumnMultiple : kColumnMultiple;
+  if (first.cols % multiple != 0) {
     throw SetupError(fmt::format("{} has {} columns, and the GPU kernels need a multiple of {}; use --device cpu",
-                                 first.name, first.cols, kColumnMultiple));
+                                 first.name, first.cols, multiple));
   }
 
   int64_t rows = 0;
@@ -72,26 +93,32 @@ Matrix WeightStore::matrix(const Parts& parts, int groups) {
     invariant(part->cols == first.cols && part->format == first.format, "stacked weights are alike");
     rows += padded_rows(*part);
   }
-  const int64_t row_bytes = int64_t{first.cols} * size_of(first.format);
-  auto* data = carver_.take<std::byte>(rows * row_bytes);
-  auto* scales = carver_.take<float>(count_scales(rows, first.cols));
+  auto* data = carver_.take<std::byte>(code_bytes(first.format, rows * first.cols));
+  auto* scales = carver_.take<std::byte>(scale_bytes(first.format, rows, first.cols));
 
   if (!carver_.measuring()) {
     int64_t row = 0;
     for (const Weight* part : parts) {
-      add_slabs(*part, data + row * row_bytes, scales + count_scales(row, first.cols));
+      add_slabs(*part, data + code_bytes(first.format, row * first.cols),
+                scales + scale_bytes(first.format, row, first.cols));
       row += padded_rows(*part);
     }
   }
-  return {first.format, data, scales, groups, static_cast<int>(rows / groups), first.cols};
+  return {.format = first.format,
+          .data = data,
+          .scales = is_fp8(first.format) ? reinterpret_cast<const float*>(scales) : nullptr,
+          .group_scales = is_4bit(first.format) ? scales : nullptr,
+          .groups = groups,
+          .rows = static_cast<int>(rows / groups),
+          .cols = first.cols};
 }
 
-void WeightStore::add_slabs(const Weight& weight, std::byte* data, float* scales) {
+void WeightStore::add_slabs(const Weight& weight, std::byte* data, std::byte* scales) {
   const int slab_rows = round_up(ceil_div(kSlabValues, weight.cols), kScaleBlock);
   for (int row = 0; row < weight.rows; row += slab_rows) {
     slabs_.push_back({&weight, row, std::min(slab_rows, weight.rows - row),
-                      data + int64_t{row} * weight.cols * size_of(weight.format),
-                      scales + count_scales(row, weight.cols)});
+                      data + code_bytes(weight.format, int64_t{row} * weight.cols),
+                      scales + scale_bytes(weight.format, row, weight.cols)});
   }
 }
 
@@ -105,16 +132,14 @@ const float* WeightStore::floats(const Parts& parts) {
   return floats(values);
 }
 
-const float* WeightStore::floats(std::span<const float> values) {
-  floats_.push_back({{values.begin(), values.end()}, carver_.take<float>(std::ssize(values))});
-  return floats_.back().data;
+const std::byte* WeightStore::copy_bytes(std::span<const std::byte> bytes) {
+  copies_.push_back({{bytes.begin(), bytes.end()}, carver_.take<std::byte>(std::ssize(bytes))});
+  return copies_.back().data;
 }
 
 void WeightStore::load(const std::function<void(int64_t, int64_t)>& on_progress) const {
   check(cudaMemset(memory_, 0, bytes()));  // The padding.
-  for (const auto& [values, data] : floats_) {
-    check(cudaMemcpy(data, values.data(), values.size() * sizeof(float), cudaMemcpyHostToDevice));
-  }
+  for (const auto& [bytes, data] : copies_) check(cudaMemcpy(data, bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
 
   int64_t total = 0;
   int64_t largest = 0;

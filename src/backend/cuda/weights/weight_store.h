@@ -23,7 +23,12 @@ class WeightStore {
 
   // The parts' values in fp32, one part after another.
   const float* floats(const Parts& parts);
-  const float* floats(std::span<const float> values);
+  const float* floats(std::span<const float> values) { return copy(values); }
+
+  template <typename T>
+  const T* copy(std::span<const T> values) {
+    return reinterpret_cast<const T*>(copy_bytes(std::as_bytes(values)));
+  }
 
   size_t bytes() const { return carver_.bytes(); }
 
@@ -37,24 +42,25 @@ class WeightStore {
     int first_row;
     int rows;
     std::byte* data;
-    float* scales;
+    std::byte* scales;
 
     int64_t size() const { return int64_t{rows} * weight->cols; }
   };
 
-  struct Floats {
-    std::vector<float> values;
-    float* data;
+  struct Copy {
+    std::vector<std::byte> bytes;
+    std::byte* data;
   };
 
   class Uploader;
 
-  void add_slabs(const Weight& weight, std::byte* data, float* scales);
+  void add_slabs(const Weight& weight, std::byte* data, std::byte* scales);
+  const std::byte* copy_bytes(std::span<const std::byte> bytes);
 
   void* memory_;
   Carver carver_;
   std::vector<Slab> slabs_;
-  std::vector<Floats> floats_;
+  std::vector<Copy> copies_;
 };
 
 // The rows that a part takes in a stacked matrix.

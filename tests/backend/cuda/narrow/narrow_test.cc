@@ -13,31 +13,13 @@ namespace {
 
 using narrow::kMaxTokens;
 using wide::plain_product;
+using wide::reference::Inputs;
 using wide::reference::normalize;
 using wide::reference::Vector;
 using Tokens = std::vector<Vector>;
 
-// Activations are rounded to BF16 at most twice, and each rounding errs by about 2^-9.
+// Activations are rounded to BF16 up to four times, and each rounding errs by about 2^-9.
 constexpr double kTolerance = 5e-3;
-
-Vector run_mlp(const Mlp& mlp, const Vector& input, int group = 0) {
-  const Vector gate_up = plain_product(mlp.gate_up, group, input);
-  Vector gated(mlp.down.cols);
-  for (size_t i = 0; i < gated.size(); ++i) {
-    gated[i] = gate_up[i] / (1 + std::exp(-gate_up[i])) * gate_up[gate_up.size() / 2 + i];
-  }
-  return plain_product(mlp.down, group, gated);
-}
-
-Vector run_experts(const ExpertWeights& experts, const Vector& input) {
-  Vector sum = experts.has_shared() ? run_mlp(experts.mlps, input, experts.routed) : Vector(experts.mlps.down.rows);
-  const auto routing = wide::reference::route(experts, input);
-  for (size_t pick = 0; pick < routing.experts.size(); ++pick) {
-    const Vector term = run_mlp(experts.mlps, input, routing.experts[pick]);
-    for (size_t i = 0; i < sum.size(); ++i) sum[i] += routing.weights[pick] * term[i];
-  }
-  return sum;
-}
 
 template <typename T>
 DeviceArray<T> upload_live(const Tokens& tokens, int live) {
@@ -64,6 +46,9 @@ class NarrowTest : public testing::TestWithParam<WeightFormat> {
     if (!has_gpu()) GTEST_SKIP() << "No GPU";
   }
 
+  // The 4-bit formats have no partial scale blocks.
+  static int fit(int columns) { return is_4bit(GetParam()) ? round_up(columns, kScaleBlock) : columns; }
+
   // `add` must add term(token) to each token of the stream, and leave it ready for a projection through the next norm.
   void check_addition(const Tokens& before, Norm norm, size_t workspace_bytes, const std::function<Vector(int)>& term,
                       const std::function<void(NarrowStream&, Norm)>& add) {
@@ -81,8 +66,8 @@ class NarrowTest : public testing::TestWithParam<WeightFormat> {
       const DeviceArray<std::byte> workspace(workspace_bytes);
       const DeviceArray<float> residual = upload_live<float>(before, live);
       const DeviceArray<bf16> read(kMaxTokens * reader.rows);
-      NarrowStream stream({residual.data(), hidden}, shape, norm,
-                          {{count.data(), padded}, state.data(), workspace.data()});
+      const PerToken<float> values{residual.data(), hidden};
+      NarrowStream stream(values, values, shape, norm, {{count.data(), padded}, state.data(), workspace.data()});
       add(stream, next);
       stream.project(reader, {read.data(), reader.rows});
 
@@ -101,13 +86,13 @@ class NarrowTest : public testing::TestWithParam<WeightFormat> {
     const ExpertWeights experts = weights_.experts(GetParam(), shape);
     const Norm norm = weights_.norm(shape.hidden);
     const Tokens before = random_tokens(shape.hidden, [&](const Vector& token) {
-      return wide::reference::route(experts, normalize(norm, token)).margin >
-             2e-3F;  // A closer race could go either way.
+      const float margin = wide::reference::route(experts, normalize(norm, token), Inputs::kExact).margin;
+      return margin > (shape.like_llama ? 2e-2F : 2e-3F);  // A closer race could go either way.
     });
     const DeviceArray<int> distinct(1);
     check_addition(
         before, norm, NarrowStream::workspace_bytes(experts),
-        [&](int token) { return run_experts(experts, normalize(norm, before[token])); },
+        [&](int token) { return wide::reference::experts(experts, normalize(norm, before[token]), Inputs::kExact); },
         [&](NarrowStream& stream, Norm next) { stream.add_experts(experts, distinct.data(), next); });
   }
 
@@ -115,7 +100,7 @@ class NarrowTest : public testing::TestWithParam<WeightFormat> {
 };
 
 TEST_P(NarrowTest, AddsAProjection) {
-  for (const auto& shape : {std::pair{2304, 4096}, {576, 576}, {64, 64}}) {
+  for (const auto& shape : {std::pair{2304, 4096}, {fit(576), fit(576)}, {fit(64), fit(64)}}) {
     const Matrix matrix = weights_.matrix(GetParam(), shape.first, shape.second);
     const Tokens inputs = random_tokens(matrix.cols);
     const DeviceArray<bf16> in = upload_live<bf16>(inputs, kMaxTokens);
@@ -127,13 +112,13 @@ TEST_P(NarrowTest, AddsAProjection) {
 }
 
 TEST_P(NarrowTest, AddsAnMlp) {
-  for (const auto& shape : {std::pair{2304, 9216}, {576, 192}}) {
+  for (const auto& shape : {std::pair{2304, 9216}, {fit(576), fit(192)}}) {
     const Mlp mlp = weights_.mlp(GetParam(), shape.first, shape.second);
     const Norm norm = weights_.norm(shape.first);
     const Tokens before = random_tokens(shape.first);
     check_addition(
         before, norm, NarrowStream::workspace_bytes(mlp),
-        [&](int token) { return run_mlp(mlp, normalize(norm, before[token])); },
+        [&](int token) { return wide::reference::mlp(mlp, normalize(norm, before[token]), 0, 1, Inputs::kExact); },
         [&](NarrowStream& stream, Norm next) { stream.add_mlp(mlp, next); });
   }
 }
@@ -143,15 +128,41 @@ TEST_P(NarrowTest, AddsKimiLinearsExperts) {
 }
 
 TEST_P(NarrowTest, AddsFewExpertsWithPartialBlocks) {
-  check_experts({.hidden = 576, .width = 192, .routed = 8, .active = 2});
+  check_experts({.hidden = fit(576), .width = fit(192), .routed = 8, .active = 2});
 }
 
 TEST_P(NarrowTest, AddsTheMostExperts) {
-  check_experts({.hidden = 256, .width = 64, .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
+  check_experts(
+      {.hidden = 256, .width = fit(64), .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, NarrowTest, testing::Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block),
-                         [](const auto& test) { return test.param == WeightFormat::kBFloat16 ? "Bf16" : "Fp8"; });
+TEST_P(NarrowTest, AddsLatentExperts) {
+  check_experts({.hidden = 512,
+                 .width = 384,
+                 .routed = 96,
+                 .active = 16,
+                 .shared_width = 768,
+                 .latent = 256,
+                 .activation = {4, 25}});
+}
+
+TEST_P(NarrowTest, AddsAnExpertWhoseInputIsScaled) {
+  check_experts({.hidden = 512, .width = 256, .routed = 16, .active = 1, .like_llama = true, .shared_width = 256});
+}
+
+TEST_P(NarrowTest, AddsOnlyTheHeldExpertsOfTheBestGroups) {
+  check_experts({.hidden = 512,
+                 .width = 128,
+                 .routed = 64,
+                 .active = 8,
+                 .has_shared = true,
+                 .groups = 8,
+                 .active_groups = 4,
+                 .held_every = 4});
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, NarrowTest, testing::ValuesIn(wide::kFormats),
+                         [](const auto& test) { return wide::name_of(test.param); });
 
 }  // namespace
 }  // namespace headrace::cuda
