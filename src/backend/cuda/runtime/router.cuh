@@ -25,25 +25,68 @@ __device__ inline float softmax_score(const ExpertWeights& experts, const float*
   return score / warp_sum(total);
 }
 
-// Called by a whole warp with one token's router logits. Lane i < experts.picks() gets the i-th pick; the shared expert
-// comes last. The picks are distinct and valid whatever the logits' bits. kPerLane * 32 is at least experts.routed.
+// The group of `mlps` that holds a pick's expert, or ExpertWeights::kAbsent. The shared expert's number is `routed`.
+__device__ inline int place_of(const ExpertWeights& experts, int expert) {
+  if (expert == experts.routed) return experts.held();
+  return experts.map == nullptr ? expert : experts.map[expert];
+}
+
+// For a whole warp, whose lanes hold consecutive runs of keys: clears those of experts outside the best groups.
+template <int kPerLane>
+__device__ inline void keep_best_groups(const ExpertWeights& experts, uint32_t (&keys)[kPerLane]) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int size = experts.routed / experts.groups;
+  const auto is_in = [&](int i, int group) { return static_cast<unsigned>(lane * kPerLane + i - group * size) < size; };
+
+  uint32_t merit = 0;  // Of the group with this lane's number.
+#pragma unroll 1
+  for (int group = 0; group < experts.groups; ++group) {
+    uint32_t best = 0;
+    uint32_t next = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const uint32_t key = is_in(i, group) ? keys[i] : 0;
+      next = max(next, min(best, key));
+      best = max(best, key);
+    }
+    const uint32_t first = __reduce_max_sync(kAllLanes, best);
+    const int winner = __ffs(__ballot_sync(kAllLanes, best == first)) - 1;
+    const uint32_t second = __reduce_max_sync(kAllLanes, lane == winner ? next : best);
+    if (lane == group) merit = ordered_key(from_ordered_key(first) + from_ordered_key(second));
+  }
+
+#pragma unroll 1
+  for (int group = 0; group < experts.groups; ++group) {
+    const uint32_t own = __shfl_sync(kAllLanes, merit, group);
+    if (__popc(__ballot_sync(kAllLanes, merit > own || (merit == own && lane < group))) < experts.active_groups)
+      continue;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) keys[i] = is_in(i, group) ? 0 : keys[i];
+  }
+}
+
+// Called by a whole warp with one token's router logits. Lane i < experts.active gets the i-th pick, and the next lane
+// the shared expert, wherever that is kept. The picks are distinct and valid whatever the logits' bits. kPerLane * 32
+// is at least experts.routed.
 template <int kPerLane>
 __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* logits) {
   const int lane = threadIdx.x % kWarpSize;
+  const bool by_logit = experts.softmax || experts.ranks_logits;  // A softmax keeps the order of its logits.
   float merits[kPerLane];
   float biases[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {  // Without a branch, so that the loads travel together.
     const int expert = min(lane * kPerLane + i, experts.routed - 1);
     merits[i] = logits[expert];
-    biases[i] = experts.softmax ? 0.0F : experts.selection_bias[expert];
+    biases[i] = by_logit ? 0.0F : experts.selection_bias[expert];
   }
   uint32_t keys[kPerLane];  // 0 is an expert that is taken or does not exist.
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    if (!experts.softmax) merits[i] = sigmoid(merits[i]) + biases[i];  // A softmax keeps the order of its logits.
+    if (!by_logit) merits[i] = sigmoid(merits[i]) + biases[i];
     keys[i] = lane * kPerLane + i < experts.routed ? max(ordered_key(merits[i]), 1U) : 0;
   }
+  if (experts.active_groups < experts.groups) keep_best_groups(experts, keys);
 
   Pick pick{experts.routed, 0.0F};
 #pragma unroll 2

@@ -6,6 +6,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "blocks/weights.h"
 #include "core/ids.h"
@@ -18,18 +19,31 @@ using bf16 = __nv_bfloat16;
 // The one resident layout, which serves every kernel: `groups` row-major matrices [rows, cols], one after another.
 // Weights that are stacked into one matrix each start at a multiple of kScaleBlock, with rows of zeros between them.
 struct Matrix {
-  WeightFormat format = WeightFormat::kBFloat16;  // kBFloat16 or kFp8Block.
-  const void* data = nullptr;
-  const float* scales = nullptr;  // [groups][rows / kScaleBlock][ceil(cols / kScaleBlock)], for FP8.
+  WeightFormat format = WeightFormat::kBFloat16;  // Any but kFloat32.
+  const void* data = nullptr;                     // The 4-bit formats have the even column in a byte's low half.
+  // kFp8Block: [groups][rows / kScaleBlock][ceil(cols / kScaleBlock)]. kFp8Channel: [groups][rows].
+  const float* scales = nullptr;
+  // [groups][rows][cols / 32], BF16 for kInt4 and E8M0 for kMxfp4. In the padding, their bytes are zero.
+  const void* group_scales = nullptr;
   int groups = 1;
   int rows = 0;  // A multiple of kScaleBlock; the padding is zero.
-  int cols = 0;  // A multiple of 64.
+  int cols = 0;  // A multiple of 64, and of 128 in the 4-bit formats.
 };
 
-// down(silu(gate(x)) * up(x)), for each group.
+// SwiGLU is silu(gate) * up. SiTU is b tanh(gate / b) * sigmoid(gate) * c tanh(up / c), with b = beta and c =
+// linear_beta.
+struct GateActivation {
+  float beta = 0;  // Both are 0 for SwiGLU.
+  float linear_beta = 0;
+
+  HEADRACE_PORTABLE bool is_situ() const { return beta != 0; }
+};
+
+// down(activation(gate(x), up(x))), for each group.
 struct Mlp {
   Matrix gate_up;  // The gate's rows are the first half, and the up projection's the second; each half is padded.
   Matrix down;     // Its `cols` is the width.
+  GateActivation activation;
 };
 
 struct Norm {
@@ -39,20 +53,42 @@ struct Norm {
 
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxActiveExperts = 16;
+inline constexpr int kMaxExpertGroups = 32;
+
+// The routed experts read down(x), and their weighted sum m adds up(norm(m)) to the stream.
+struct ExpertLatent {
+  Matrix down;
+  Norm norm;
+  Matrix up;  // Its `cols` is the latent's width.
+};
 
 // As headrace::Experts describes them.
 struct ExpertWeights {
+  static constexpr int kAbsent = -1;
+
   Matrix router;  // BF16. The shared expert's gate, if there is one, is stacked after the routed experts' rows.
   const float* selection_bias = nullptr;  // Zeros if the block has none.
-  int routed = 0;
+  int routed = 0;                         // Absent ones included.
   int active = 0;
+  // Only experts of the `active_groups` equal runs whose two best sum highest are picked. Not with a softmax.
+  int groups = 1;
+  int active_groups = 1;
   float scale = 1;
   bool renormalize = true;
-  bool softmax = false;  // Or else sigmoid.
+  bool softmax = false;       // Or else sigmoid.
+  bool ranks_logits = false;  // Picks the largest logits, without a bias, where their sigmoids may round to a tie.
+  bool scales_input = false;  // A routed pick's weight multiplies the expert's input instead of its output.
   bool has_shared_gate = false;
-  Mlp mlps;  // The routed experts and then, if there is one, the shared expert, which every token gets.
+  // Each routed expert's place in `mlps`, or kAbsent, in which case its picks add nothing. Null if all are held.
+  const int* map = nullptr;
+  int absent = 0;  // How many are.
+  Mlp mlps;        // The routed experts that are held and then, if has_shared(), the shared expert.
+  // The shared expert, where its width, format or input keeps it out of `mlps`. It reads x, never the latent.
+  std::optional<Mlp> separate_shared;
+  std::optional<ExpertLatent> latent;
 
-  HEADRACE_PORTABLE bool has_shared() const { return mlps.down.groups > routed; }
+  HEADRACE_PORTABLE int held() const { return routed - absent; }
+  HEADRACE_PORTABLE bool has_shared() const { return mlps.down.groups > held(); }  // As the last group of `mlps`.
   HEADRACE_PORTABLE int shared_gate_row() const { return round_up(routed, kScaleBlock); }
   HEADRACE_PORTABLE int picks() const { return active + (has_shared() ? 1 : 0); }
 };
@@ -82,6 +118,8 @@ struct DeviceRow {
   int kv_pages = 0;
   int read_state = kNoState;  // Without one, the state is zero and nothing is read.
   int write_state = 0;
+  int chunk_pages = 0;
+  int chunk_position = 0;  // How many tokens of the row's chunk those pages hold before this step.
 };
 
 // The rows of one phase. The arrays are constant during the step.
@@ -113,6 +151,9 @@ struct PerToken {
   int64_t stride = 0;
 
   HEADRACE_PORTABLE T* operator[](int token) const { return data + token * stride; }
+
+  // Each token's values from this one on.
+  PerToken from(int channel) const { return {data == nullptr ? nullptr : data + channel, stride}; }
 
   template <std::same_as<const T> Const>
   HEADRACE_PORTABLE operator PerToken<Const>() const {

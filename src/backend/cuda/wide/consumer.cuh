@@ -30,6 +30,9 @@ class Consumer {
         multiply_bf16(sums);
       }
       if (tile.tokens <= warp_ * kWarpTokens) return;
+      if (C::kScaled && args_.product.matrix.format == WeightFormat::kFp8Channel) {
+        apply_channel_scales<C>(args_.product.matrix, tile, sums);
+      }
       write_tile<C>({args_.product, pipeline_.staging[warp_], tile.first_channel, output_row}, sums);
     };
     wait_for_earlier_kernels();
@@ -44,7 +47,7 @@ class Consumer {
   __device__ int first_token() const { return warp_ * kWarpTokens / kConsumerTokens * kConsumerTokens; }
 
   __device__ SharedOperand tokens() const {
-    return SharedOperand::at(pipeline_.tokens[cursor_.slot] + first_token() * kStepBytes);
+    return SharedOperand::at(pipeline_.tokens[cursor_.slot][0] + first_token() * kStepBytes);
   }
 
   __device__ SharedOperand weights() const { return SharedOperand::at(pipeline_.weights[cursor_.slot]); }

@@ -1,6 +1,7 @@
 // What a consumer warp does with the finished sums of its 16 tokens.
 #pragma once
 
+#include "backend/cuda/runtime/activation.cuh"
 #include "backend/cuda/wide/channels.cuh"
 #include "backend/cuda/wide/pipeline.cuh"
 
@@ -64,20 +65,52 @@ struct AddChunk {
 // With one special-function instruction instead of two. Its error, 2^-11 of x, vanishes in a rounding to FP8.
 __device__ inline float coarse_silu(float x) {
   const float half = 0.5F * x;
-  float tangent = 0;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
-  return fmaf(half, tangent, half);
+  return fmaf(half, fast_tanh(half), half);
+}
+
+template <typename C>
+__device__ inline void apply_channel_scales(const Matrix& matrix, const Tile& tile, float (&sums)[C::kRows / 2]) {
+#pragma unroll
+  for (int part = 0; part < C::kParts; ++part) {
+    const float* const scales = matrix.scales + first_row_of<C>(matrix, tile, part) + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < C::kPartRows / 2; ++i) {
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(scales + i / 4 * 8));
+      sums[part * C::kPartRows / 2 + i] *= i % 2 == 0 ? pair.x : pair.y;
+    }
+  }
+}
+
+// Leaves the activations in the first half of the sums.
+template <typename C>
+__device__ inline void activate_sums(const RowWriter& writer, float (&sums)[kScaleBlock]) {
+  constexpr int kValues = kScaleBlock / 2;
+  const Product& product = writer.product;
+  if (product.input_factors != nullptr) {
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = writer.row_of(lane_index() / 4 + 8 * half);
+      factors[half] = row >= 0 ? product.input_factors[row] : 0.0F;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kValues; ++i) sums[i] *= factors[i / 2 % 2];
+  }
+  if (product.activation.is_situ()) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) sums[i] = situ(product.activation, sums[i], sums[kValues + i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) sums[i] = (C::kScaled ? coarse_silu(sums[i]) : silu(sums[i])) * sums[kValues + i];
+  }
 }
 
 // The tile's channels are one scale block, and a token's share of it lies in four neighbouring lanes.
-__device__ inline void write_gated_fp8(const RowWriter& writer, float (&sums)[kScaleBlock]) {
+__device__ inline void write_fp8(const RowWriter& writer, float (&sums)[kScaleBlock]) {
   constexpr int kValues = kScaleBlock / 2;
   float largest[2] = {};
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    sums[i] = coarse_silu(sums[i]) * sums[kValues + i];
-    largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
-  }
+  for (int i = 0; i < kValues; ++i) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
 
   float inverse[2];
 #pragma unroll
@@ -95,17 +128,15 @@ __device__ inline void write_gated_fp8(const RowWriter& writer, float (&sums)[kS
 template <typename C>
 __device__ inline void write_tile(const RowWriter& writer, float (&sums)[C::kRows / 2]) {
   const auto as_floats = [&](int i) { return float2{sums[i], sums[i + 1]}; };
-  if constexpr (C::kEpilogue == Epilogue::kStoreBf16) {
-    writer.write<C::kChannels>([&](int i) { return pack_bf16(sums[i], sums[i + 1]); }, StoreChunk{});
-  } else if constexpr (C::kEpilogue == Epilogue::kStoreFloat) {
+  if constexpr (C::kEpilogue == Epilogue::kGate) activate_sums<C>(writer, sums);
+  if constexpr (C::kEpilogue == Epilogue::kStoreFloat) {
     writer.write<C::kChannels>(as_floats, StoreChunk{});
   } else if constexpr (C::kEpilogue == Epilogue::kAddFloat) {
     writer.write<C::kChannels>(as_floats, AddChunk{});
-  } else if constexpr (C::kScaled) {
-    write_gated_fp8(writer, sums);
+  } else if constexpr (C::kEpilogue == Epilogue::kGate && C::kScaled) {
+    write_fp8(writer, sums);
   } else {
-    const auto gated = [&](int i) { return silu(sums[i]) * sums[C::kChannels / 2 + i]; };
-    writer.write<C::kChannels>([&](int i) { return pack_bf16(gated(i), gated(i + 1)); }, StoreChunk{});
+    writer.write<C::kChannels>([&](int i) { return pack_bf16(sums[i], sums[i + 1]); }, StoreChunk{});
   }
 }
 

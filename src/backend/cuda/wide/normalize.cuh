@@ -1,4 +1,4 @@
-// The norm and the quantisation of one token, by one block.
+// The norm and the encoding of one token, by one block.
 #pragma once
 
 #include "backend/cuda/wide/activations.h"
@@ -31,6 +31,31 @@ __device__ inline void store_quantized(const ChannelRun& run, const Activations&
   if (channel % kScaleBlock == 0) out.scales[token][channel / kScaleBlock] = scale;
 }
 
+// A run is one word of 4-bit weights. This inverts interleaved_channel().
+__device__ inline void store_interleaved(const ChannelRun& run, bf16* row, int channel) {
+  const int thread = channel / 32 % 4;
+  const int word = channel / 8 % 4;
+  auto* const pairs = reinterpret_cast<uint32_t*>(row + channel / kScaleBlock * kScaleBlock + 32 * word + 2 * thread);
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) pairs[4 * pair] = pack_bf16(run.values[pair], run.values[pair + 4]);
+}
+
+// As store_quantized, in every encoding.
+__device__ inline void store_encoded(const ChannelRun& run, const Encodings& out, int token, int channel, int width) {
+  const auto row_of = [&](const Activations& rows) { return reinterpret_cast<bf16*>(rows.values[token]); };
+  if (channel < width) {
+    if (out.rounded.values.data != nullptr) run.store(row_of(out.rounded) + channel);
+    if (out.interleaved.values.data != nullptr) store_interleaved(run, row_of(out.interleaved), channel);
+  }
+  if (out.quantized.values.data != nullptr) store_quantized(run, out.quantized, token, channel, width);
+}
+
+__device__ inline void encode_row(PerToken<const bf16> in, int width, const Encodings& out, int row) {
+  for_each_run(round_up(width, int{kChannelsPerWarp}), [&](int channel) {
+    store_encoded(channel < width ? ChannelRun::load(in[row] + channel) : ChannelRun{}, out, row, channel, width);
+  });
+}
+
 // For a kernel's start, before it waits.
 __device__ inline void prefetch_norm(const Stream& stream) {
   if (blockIdx.x > 0) return;
@@ -39,7 +64,7 @@ __device__ inline void prefetch_norm(const Stream& stream) {
 
 // update(channel) gives each run of the token's residual, and leaves it in memory too.
 template <typename Update>
-__device__ inline void normalize_token(const Stream& in, const NormOutputs& out, int token, const Update& update) {
+__device__ inline void normalize_token(const Stream& in, const Encodings& out, int token, const Update& update) {
   float squares = 0;
   ChannelRun last_run;  // Usually this thread's only one.
   int last_channel = -1;
@@ -58,9 +83,8 @@ __device__ inline void normalize_token(const Stream& in, const NormOutputs& out,
       const ChannelRun weight = ChannelRun::load(in.norm.weight + channel);
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) run.values[i] *= factor * weight.values[i];
-      if (out.rounded.values.data != nullptr) run.store(reinterpret_cast<bf16*>(out.rounded.values[token]) + channel);
     }
-    if (out.quantized.values.data != nullptr) store_quantized(run, out.quantized, token, channel, in.hidden);
+    store_encoded(run, out, token, channel, in.hidden);
   });
 }
 

@@ -1,13 +1,15 @@
 // What the warps of the product kernel share. A block works through tiles of the output, and through each tile in steps
-// of 128 bytes along the matrix's columns:
+// of 128 bytes along the matrix's columns, or of 128 columns in the 4-bit formats:
 //
 //   scheduler (1 warp) -> tile -+-> weight loader (1 warp) -+-> ring of stages -> consumers (a warpgroup per 64 tokens)
 //                               +-> token loaders (2 warps) -+
 //
 // Tokens lie on wgmma's M side, where a thread needs only two of their scales. The tensor cores then multiply 64 rows
-// however few are real, which still takes a quarter of the time in which the weights arrive from memory.
+// however few are real, which still takes a quarter of the time in which the weights arrive from memory. The
+// 4-bit formats swap the sides, because only the M side can come from registers; see nibble_consumer.cuh.
 #pragma once
 
+#include "backend/cuda/runtime/decoder.cuh"
 #include "backend/cuda/runtime/hopper.cuh"
 #include "backend/cuda/wide/product.h"
 
@@ -18,10 +20,12 @@ inline constexpr int kConsumerTokens = 64;
 inline constexpr int kWarpTokens = 16;
 inline constexpr int kTokenLoaders = 2 * kWarpSize;
 
-// A tile is kTileTokens tokens by kTileRows rows of the matrix.
-template <WeightFormat kFormat, Epilogue kKind, int kTileTokens, int kTileRows>
+// A tile is kTileTokens tokens by kTileRows rows of the matrix. The kernels of kFp8Block serve kFp8Channel too.
+template <WeightFormat kWeightFormat, Epilogue kKind, int kTileTokens, int kTileRows>
 struct Config {
-  static constexpr bool kScaled = kFormat == WeightFormat::kFp8Block;
+  static constexpr WeightFormat kFormat = kWeightFormat;
+  static constexpr bool kScaled = encoding_for(kFormat) == Encoding::kQuantized;
+  static constexpr bool kNibbles = encoding_for(kFormat) == Encoding::kInterleaved;
   static constexpr Epilogue kEpilogue = kKind;
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
@@ -31,10 +35,18 @@ struct Config {
   static constexpr int kPartRows = kRows % kScaleBlock == 0 ? kScaleBlock : kRows;
   static constexpr int kParts = kRows / kPartRows;
 
+  // What a step has of each row. A slice is kStepBytes of every token.
+  static constexpr int kStepColumns = kFormat == WeightFormat::kBFloat16 ? kStepBytes / 2 : kScaleBlock;
+  static constexpr int kWeightBytes = kNibbles ? kStepColumns / 2 : kStepBytes;
+  static constexpr int kSlices = kNibbles ? 2 : 1;
+  static constexpr int kGroupScaleBytes = kStepColumns / kScaleGroup * (kFormat == WeightFormat::kInt4 ? 2 : 1);
+  static constexpr int kScaleLoaders = kNibbles ? kWarpSize : kScaled ? kParts : 0;
+
   static constexpr int kConsumers = kTokens / kConsumerTokens;
   static constexpr int kConsumerWarps = kTokens / kWarpTokens;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
-  static constexpr int kStages = 208 * 1024 / ((kTokens + kRows) * kStepBytes + kTokens * int{sizeof(float4)});
+  static constexpr int kStages =
+      208 * 1024 / (kRows * kWeightBytes + kTokens * (kSlices * kStepBytes + int{sizeof(float4)}));
 };
 
 struct ProductArgs {
@@ -66,10 +78,11 @@ struct RingCursor {
 
 template <typename C>
 struct Pipeline {
-  std::byte weights[C::kStages][C::kRows * kStepBytes];
-  std::byte tokens[C::kStages][C::kTokens * kStepBytes];
+  std::byte weights[C::kStages][C::kRows * C::kWeightBytes];
+  std::byte tokens[C::kStages][C::kSlices][C::kTokens * kStepBytes];
   std::byte staging[C::kConsumerWarps][kWarpTokens * kStepBytes];
   float4 token_scales[C::kStages][C::kTokens];  // Of this step and the next three, in every fourth step.
+  alignas(8) std::byte group_scales[C::kStages][C::kNibbles ? C::kRows : 1][C::kGroupScaleBytes];
   float weight_scales[C::kStages][C::kParts];
   Mbarrier full[C::kStages];
   Mbarrier empty[C::kStages];
@@ -83,7 +96,7 @@ struct Pipeline {
 
   __device__ void init_barriers() {
     for (int stage = 0; stage < C::kStages; ++stage) {
-      full[stage].init(1 + (C::kScaled ? C::kParts : 0) + kTokenLoaders);
+      full[stage].init(1 + C::kScaleLoaders + kTokenLoaders);
       empty[stage].init(C::kConsumerWarps);
     }
     tile_full.init(kWarpSize);
@@ -105,6 +118,15 @@ struct Pipeline {
     }
   }
 };
+
+// Where a part of a tile starts among the rows of all groups. One that would lie past them is moved back, and its
+// results are dropped.
+template <typename C>
+__device__ inline int first_row_of(const Matrix& matrix, const Tile& tile, int part) {
+  const int part_stride = C::kEpilogue == Epilogue::kGate ? matrix.rows / 2 : C::kPartRows;
+  const int row = tile.group * matrix.rows + tile.first_channel + part * part_stride;
+  return part == 0 ? row : min(row, matrix.groups * matrix.rows - C::kPartRows);
+}
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 

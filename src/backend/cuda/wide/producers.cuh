@@ -153,35 +153,89 @@ __device__ inline void prefetch_residual(const Product& product, const Tile& til
   }
 }
 
+// Stands in for the block scales of a matrix whose scales the epilogue applies.
+static __device__ const float kUnitScale = 1;
+
+// The weight loader's copies of one tile's scales. Lane p fetches those of part p.
+template <typename C>
+class ScaleLoader {
+ public:
+  __device__ ScaleLoader(const ProductArgs& args, const Tile& tile) {
+    if (!C::kScaled || lane_index() >= C::kParts) return;
+    const Matrix& matrix = args.product.matrix;
+    const int row = first_row_of<C>(matrix, tile, lane_index());
+    if (matrix.format == WeightFormat::kFp8Block) {
+      scales_ = matrix.scales + row / kScaleBlock * args.steps;
+      stride_ = 1;
+      return;
+    }
+    for (int line = 0; line < C::kPartRows; line += kStepBytes / sizeof(float))
+      prefetch_line(matrix.scales + row + line);
+  }
+
+  __device__ void load(Pipeline<C>& pipeline, int stage, int step) const {
+    if (!C::kScaled || lane_index() >= C::kParts) return;
+    copy_word_async(&pipeline.weight_scales[stage][lane_index()], scales_ + step * stride_);
+    arrive_after_copies(pipeline.full[stage]);
+  }
+
+ private:
+  const float* scales_ = &kUnitScale;
+  int stride_ = 0;
+};
+
+// A step has only a few bytes of each row's scales, too few for TMA. Their line waits in the L2 cache for later steps.
+template <typename C>
+  requires(C::kNibbles)
+class ScaleLoader<C> {
+ public:
+  __device__ ScaleLoader(const ProductArgs& args, const Tile& tile) : row_bytes_(args.steps * C::kGroupScaleBytes) {
+    const Matrix& matrix = args.product.matrix;
+#pragma unroll
+    for (int part = 0; part < C::kParts; ++part) {
+      const int64_t row = first_row_of<C>(matrix, tile, part) + lane_index();
+      parts_[part] = static_cast<const std::byte*>(matrix.group_scales) + row * row_bytes_;
+    }
+  }
+
+  __device__ void load(Pipeline<C>& pipeline, int stage, int step) const {
+#pragma unroll
+    for (int row = 0; row < C::kRows; row += kWarpSize) {
+      const std::byte* const from =
+          parts_[row / C::kPartRows] + (row % C::kPartRows * row_bytes_ + step * C::kGroupScaleBytes);
+      asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(
+                       shared_address(pipeline.group_scales[stage][row + lane_index()])),
+                   "l"(from), "n"(C::kGroupScaleBytes)
+                   : "memory");
+    }
+    arrive_after_copies(pipeline.full[stage]);
+  }
+
+ private:
+  const std::byte* parts_[C::kParts];
+  int row_bytes_;
+};
+
 template <typename C>
 __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeline) {
-  const Matrix& matrix = args.product.matrix;
-  const int part_stride = C::kEpilogue == Epilogue::kGate ? matrix.rows / 2 : C::kPartRows;
   RingCursor<C::kStages> cursor;
   int first_token = 0;
 
   const auto load_tile = [&](const Tile& tile) {
-    const int first_row = tile.group * matrix.rows + tile.first_channel;
-    // Lane p fetches the scales of part p. The last part may lie past the matrix, and then its results are dropped.
-    const int scale_row = min(first_row + lane_index() * part_stride, matrix.groups * matrix.rows - 1) / kScaleBlock;
-
+    const ScaleLoader<C> scales(args, tile);
 #pragma unroll 1
     for (int step = 0; step < args.steps; ++step, cursor.advance()) {
       Mbarrier& full = pipeline.full[cursor.slot];
       cursor.wait_empty(pipeline.empty);
       if (elect_one()) {
-        full.arrive_expecting(C::kRows * kStepBytes);
+        full.arrive_expecting(C::kRows * C::kWeightBytes);
 #pragma unroll
         for (int part = 0; part < C::kParts; ++part) {
-          tma_load(pipeline.weights[cursor.slot] + part * C::kPartRows * kStepBytes, args.weights, full,
-                   int2{step * kStepBytes, first_row + part * part_stride});
+          tma_load(pipeline.weights[cursor.slot] + part * C::kPartRows * C::kWeightBytes, args.weights, full,
+                   int2{step * C::kWeightBytes, first_row_of<C>(args.product.matrix, tile, part)});
         }
       }
-      if (C::kScaled && lane_index() < C::kParts) {
-        copy_word_async(&pipeline.weight_scales[cursor.slot][lane_index()],
-                        matrix.scales + scale_row * args.steps + step);
-        arrive_after_copies(full);
-      }
+      scales.load(pipeline, cursor.slot, step);
       if constexpr (C::kEpilogue == Epilogue::kAddFloat && C::kConsumers > 1) {
         prefetch_residual<C>(args.product, tile, first_token, args.steps - 1 - step);
       }
@@ -233,18 +287,20 @@ class TokenLoader {
       for (int step = 0; step < kScalesPerFetch; ++step) {
         if (first_step + step == args_.steps) break;
         cursor_.wait_empty(pipeline_.empty);
-        copy_values(step * kStepBytes, tokens);
+#pragma unroll
+        for (int slice = 0; slice < C::kSlices; ++slice)
+          copy_values(slice, (step * C::kSlices + slice) * kStepBytes, tokens);
         if (C::kScaled && step == 0) copy_scales(first_step, tokens);
         arrive_after_copies(pipeline_.full[cursor_.slot]);
         cursor_.advance();
       }
 #pragma unroll
-      for (const std::byte*& chunk : values_) chunk += kScalesPerFetch * kStepBytes;
+      for (const std::byte*& chunk : values_) chunk += kScalesPerFetch * C::kSlices * kStepBytes;
     }
   }
 
-  __device__ void copy_values(int offset, int tokens) const {
-    std::byte* const to = pipeline_.tokens[cursor_.slot] + swizzled_offset(first_token(), column());
+  __device__ void copy_values(int slice, int offset, int tokens) const {
+    std::byte* const to = pipeline_.tokens[cursor_.slot][slice] + swizzled_offset(first_token(), column());
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       if (i > 0 && i * kRowsAtOnce % kWarpSize == 0 && i * kRowsAtOnce >= tokens) break;

@@ -1,51 +1,9 @@
 #include <algorithm>
 
-#include "backend/cuda/runtime/tensor_map.h"
-#include "backend/cuda/wide/consumer.cuh"
-#include "backend/cuda/wide/producers.cuh"
+#include "backend/cuda/wide/kernel.cuh"
 
 namespace headrace::cuda::wide {
 namespace {
-
-// Two consumers with 192 accumulators each need the registers that the producers can spare.
-constexpr int kProducerRegisters = 56;
-constexpr int kConsumerRegisters = 224;
-
-template <typename C>
-__global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_constant__ ProductArgs args) {
-  extern __shared__ __align__(1024) std::byte shared[];
-  // The shuffle keeps the address in a register. Otherwise every step derives it again from a slow special register.
-  auto& pipeline =
-      *static_cast<Pipeline<C>*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
-  if (threadIdx.x == 0) {
-    prefetch_tensor_map(args.weights);
-    pipeline.init_barriers();
-  }
-  __syncthreads();
-  if (args.product.grouping.waits_for_lists) wait_for_earlier_kernels();
-  let_next_kernel_start();
-
-  constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
-  const int warp = uniform_warp_index();
-  if (warp < kProducerWarps) {
-    if constexpr (C::kConsumers > 1) shrink_registers<kProducerRegisters>();
-    if (warp == 0) {
-      schedule_tiles(args, pipeline);
-    } else if (warp == 1) {
-      load_weights(args, pipeline);
-    } else {
-      TokenLoader<C>(args, pipeline, static_cast<int>(threadIdx.x % kTokenLoaders)).run();
-    }
-  } else {
-    if constexpr (C::kConsumers > 1) grow_registers<kConsumerRegisters>();
-    Consumer<C>(args, pipeline, warp - kProducerWarps).run();
-  }
-}
-
-template <typename C>
-int tile_count(const Product& product, int tokens) {
-  return ceil_div(tokens, C::kTokens) * ceil_div(product.output_width, C::kChannels);
-}
 
 // Smaller tiles occupy more multiprocessors, but take longer for each result. Fitted to an H100's time for a step.
 template <typename C>
@@ -53,25 +11,6 @@ int estimated_time(const Product& product, int tokens) {
   const int consumers = ceil_div(std::min(tokens, C::kTokens), kConsumerTokens);
   const int step_nanoseconds = 130 + C::kRows * (consumers == 1 ? 17 : 28) / 10;
   return ceil_div(tile_count<C>(product, tokens), multiprocessor_count()) * step_nanoseconds;
-}
-
-template <typename C>
-void launch_product(const Product& product, const Context& context) {
-  static_assert(sizeof(Pipeline<C>) <= kMaxSharedBytes);
-  const Matrix& matrix = product.matrix;
-  const int row_bytes = matrix.cols * size_of(matrix.format);
-  const ProductArgs args{
-      .weights = make_tensor_map(
-          matrix.data, {{row_bytes, 1, kStepBytes}, {int64_t{matrix.groups} * matrix.rows, row_bytes, C::kPartRows}}),
-      .product = product,
-      .tokens = context.tokens,
-      .steps = ceil_div(row_bytes, kStepBytes)};
-  const int most_tiles = matrix.groups * tile_count<C>(product, context.tokens.padded);
-  launch(product_kernel<C>,
-         {.grid = dim3(std::min(most_tiles, multiprocessor_count())),
-          .block = dim3(C::kThreads),
-          .shared_bytes = sizeof(Pipeline<C>)},
-         context.stream, args);
 }
 
 template <typename C, typename... Others>
@@ -99,28 +38,15 @@ void choose_tile(const Product& product, const Context& context) {
   launch_product<Largest>(product, context);
 }
 
-template <WeightFormat kFormat>
-void choose_epilogue(const Product& product, const Context& context) {
-  switch (product.epilogue) {
-    case Epilogue::kStoreBf16:
-      return choose_tile<kFormat, Epilogue::kStoreBf16>(product, context);
-    case Epilogue::kStoreFloat:
-      return choose_tile<kFormat, Epilogue::kStoreFloat>(product, context);
-    case Epilogue::kAddFloat:
-      return choose_tile<kFormat, Epilogue::kAddFloat>(product, context);
-    case Epilogue::kGate:
-      return choose_tile<kFormat, Epilogue::kGate>(product, context);
-  }
-}
-
 }  // namespace
 
 void run_product(const Product& product, const Context& context) {
-  if (product.matrix.format == WeightFormat::kFp8Block) {
-    choose_epilogue<WeightFormat::kFp8Block>(product, context);
-  } else {
-    choose_epilogue<WeightFormat::kBFloat16>(product, context);
-  }
+  const Encoding encoding = encoding_for(product.matrix.format);
+  if (encoding == Encoding::kInterleaved) return run_nibble_product(product, context);
+  with_epilogue(product.epilogue, [&]<Epilogue kEpilogue>() {
+    if (encoding == Encoding::kQuantized) return choose_tile<WeightFormat::kFp8Block, kEpilogue>(product, context);
+    choose_tile<WeightFormat::kBFloat16, kEpilogue>(product, context);
+  });
 }
 
 }  // namespace headrace::cuda::wide

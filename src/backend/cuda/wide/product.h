@@ -10,7 +10,7 @@ enum class Epilogue : uint8_t {
   kStoreBf16,
   kStoreFloat,
   kAddFloat,
-  // silu(gate) * up from the two halves of the matrix's rows, stored as activations for the matrix's own format.
+  // The activation of the two halves of the matrix's rows, stored in the encoding of the matrix's own format.
   kGate,
 };
 
@@ -33,8 +33,35 @@ struct Product {
   Activations output;
   int output_width = 0;  // A multiple of 64. Channels past it are dropped.
   Grouping grouping;     // Without one, the rows are the live tokens.
+  // For kGate only.
+  GateActivation activation;
+  const float* input_factors = nullptr;  // If set, each row is computed as if its input were multiplied by its factor.
 };
 
 void run_product(const Product& product, const Context& context);
+
+// run_product() for the 4-bit formats, which are compiled apart.
+void run_nibble_product(const Product& product, const Context& context);
+
+template <typename T>
+Activations as_output(PerToken<T> rows) {
+  return {.values = {reinterpret_cast<std::byte*>(rows.data), rows.stride * int64_t{sizeof(T)}}};
+}
+
+inline ActivationsView as_input(PerToken<const bf16> rows) {
+  return {.values = {reinterpret_cast<const std::byte*>(rows.data), rows.stride * int64_t{sizeof(bf16)}}};
+}
+
+// What lies between the two products of an Mlp.
+Activations carve_gated(Carver& carver, const Mlp& mlp, int64_t rows);
+
+inline Product gate_up_product(const Mlp& mlp, const ActivationsView& input, const Activations& gated) {
+  return {.matrix = mlp.gate_up,
+          .input = input,
+          .epilogue = Epilogue::kGate,
+          .output = gated,
+          .output_width = mlp.gate_up.rows / 2,
+          .activation = mlp.activation};
+}
 
 }  // namespace headrace::cuda::wide

@@ -15,12 +15,36 @@ struct ExpertLists {
   int64_t capacity = 0;
 };
 
-// Fills the lists, whose sizes are zero on entry, and each pick's weight.
-void route(const ExpertWeights& experts, PerToken<const float> logits, const ExpertLists& lists, float* pick_weights,
-           int* distinct_experts, const Context& context);
+// What route() makes of each token.
+struct Picks {
+  ExpertLists lists;                // Their sizes are zero on entry.
+  float* weights = nullptr;         // Of each row's output; 0 if the expert is absent, and then nothing writes the row.
+  float* input_factors = nullptr;   // Of each row's input, if the experts scale that.
+  float* shared_weights = nullptr;  // For each token, if the shared expert is separate.
+};
 
-// residual += the weighted sum of a token's rows of `outputs`, in the order of its picks. Then normalises it.
-void combine(PerToken<const bf16> outputs, const float* pick_weights, int picks, const Stream& stream,
-             const NormOutputs& normalized, const Context& context);
+void route(const ExpertWeights& experts, PerToken<const float> logits, const Picks& picks, int* distinct_experts,
+           const Context& context);
+
+// Lists and encodes the batches' rows, and sets `cleared` to zero.
+void list_batches(const Mlp& mlps, const ExpertBatches& batches, const ExpertLists& lists, const Encodings& encoded,
+                  std::span<Counter> cleared, const Context& context);
+
+// `count` consecutive rows and weights for each token.
+struct Terms {
+  PerToken<const bf16> rows;
+  const float* weights = nullptr;
+  int count = 0;
+};
+
+struct Combination {
+  Terms picked;
+  Terms shared;
+  bool has_absent = false;  // Then a row whose weight is 0 is not read.
+  bool overwrites = false;  // Or else adds to the stream.
+};
+
+// residual += the weighted sum of a token's terms, in their order. Then normalises it.
+void combine(const Combination& combination, const Stream& stream, const Encodings& normalized, const Context& context);
 
 }  // namespace headrace::cuda::wide

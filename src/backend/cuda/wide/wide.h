@@ -1,5 +1,6 @@
 // Matrix products for steps of many tokens, on Hopper's warpgroup tensor cores. Against an FP8 matrix the activations
-// are quantised too, with a scale for each token and 128 channels. Everything here can be captured in a graph.
+// are quantised too, with a scale for each token and 128 channels; against the other formats they are BF16. Everything
+// here can be captured in a graph.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -24,12 +25,21 @@ struct Stream {
   // Set by add_experts(), which leaves norm(residual) in the workspace for matrices of this format. It spares project()
   // a pass over the stream, and holds only until anything else uses the workspace.
   std::optional<WeightFormat> normalized;
+  PerToken<float> source;  // If set, norm(source) takes the place of norm(residual) below.
+};
+
+// Rows that were sent to each group of an Mlp: row g * capacity + i is group g's i-th. The rest are undefined.
+struct ExpertBatches {
+  PerToken<const bf16> rows;
+  const int* counts = nullptr;  // For each group, at most `capacity`. An earlier kernel may write them.
+  int capacity = 0;
 };
 
 // For any call below with this matrix or these weights, and up to `tokens` tokens.
 size_t workspace_bytes(const Matrix& matrix, int tokens);
 size_t workspace_bytes(const Mlp& mlp, int tokens);
 size_t workspace_bytes(const ExpertWeights& experts, int tokens);
+size_t workspace_bytes(const Mlp& mlps, const ExpertBatches& batches);
 
 // out = matrix(norm(residual)), for all of the matrix's rows, padding included.
 void project(const Matrix& matrix, const Stream& in, PerToken<bf16> out, const Context& context);
@@ -48,5 +58,9 @@ void add_mlp(const Mlp& mlp, const Stream& stream, const Context& context);
 // token. Returns the stream as the next block reads it, through `next`.
 Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next, int* distinct_experts,
                    const Context& context);
+
+// The experts of add_experts() alone, without routing or weights: out[row] = mlps_g(in.rows[row]) for the rows that
+// group g has. Other rows are left alone, and context.tokens is ignored.
+void run_expert_batches(const Mlp& mlps, const ExpertBatches& in, PerToken<bf16> out, const Context& context);
 
 }  // namespace headrace::cuda::wide

@@ -23,11 +23,24 @@ void fill(std::byte* values, int64_t count, const RandomValues& random, int64_t 
   check(cudaDeviceSynchronize());
 }
 
+__device__ float nibble_weight_at(const Matrix& matrix, int64_t index) {
+  const int code = static_cast<const uint8_t*>(matrix.data)[index / 2] >> index % 2 * 4 & 15;
+  if (matrix.format == WeightFormat::kInt4) {
+    const float scale = static_cast<const bf16*>(matrix.group_scales)[index / kScaleGroup];
+    return bf16(static_cast<float>(code - 8) * scale);
+  }
+  const float magnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  const int exponent = static_cast<const uint8_t*>(matrix.group_scales)[index / kScaleGroup] - 127;
+  return ldexpf(code < 8 ? magnitudes[code] : -magnitudes[code - 8], exponent);
+}
+
 __device__ float weight_at(const Matrix& matrix, int64_t row, int col) {
   const int64_t index = row * matrix.cols + col;
   if (matrix.format == WeightFormat::kBFloat16) return static_cast<const bf16*>(matrix.data)[index];
+  if (is_4bit(matrix.format)) return nibble_weight_at(matrix, index);
+  const int64_t block = row / kScaleBlock * ceil_div(matrix.cols, int{kScaleBlock}) + col / kScaleBlock;
   return static_cast<float>(static_cast<const __nv_fp8_e4m3*>(matrix.data)[index]) *
-         matrix.scales[row / kScaleBlock * ceil_div(matrix.cols, int{kScaleBlock}) + col / kScaleBlock];
+         matrix.scales[matrix.format == WeightFormat::kFp8Block ? block : row];
 }
 
 // One warp for each row.
@@ -47,17 +60,44 @@ Matrix RandomWeights::matrix(WeightFormat format, int rows, int cols, int groups
   const int64_t filled = int64_t{rows} * cols;
   const int64_t count = period * stacked * groups;
   const float spread = std::sqrt(3.0F / static_cast<float>(cols));
-  std::byte* const data = allocate(count * size_of(format));
+  std::byte* const data = allocate(code_bytes(format, count));
 
   Matrix matrix{.format = format, .data = data, .groups = groups, .rows = stacked * padded_rows, .cols = cols};
   if (format == WeightFormat::kBFloat16) {
     fill<bf16>(data, count, {random_bits(++seed_, 0), 0, spread}, period, filled);
+  } else if (is_4bit(format)) {
+    fill<uint8_t>(data, count / 2, {random_bits(++seed_, 0), 128, 127.99F}, period / 2, filled / 2);
+    matrix.group_scales = group_scales(matrix, rows, spread);
   } else {
     fill<__nv_fp8_e4m3>(data, count, {random_bits(++seed_, 0), 0, kFp8Max}, period, filled);
-    const int64_t blocks = int64_t{groups} * matrix.rows / kScaleBlock * ceil_div(cols, kScaleBlock);
-    matrix.scales = floats(blocks, spread / kFp8Max / 2, spread / kFp8Max);
+    const int64_t scales = scale_bytes(format, int64_t{groups} * matrix.rows, cols) / int64_t{sizeof(float)};
+    matrix.scales = floats(scales, spread / kFp8Max / 2, spread / kFp8Max);
   }
   return matrix;
+}
+
+const void* RandomWeights::group_scales(const Matrix& matrix, int rows, float spread) {
+  const int64_t all_rows = int64_t{matrix.groups} * matrix.rows;
+  const int64_t row_scales = matrix.cols / kScaleGroup;
+  const int64_t period = round_up(rows, kScaleBlock) * row_scales;
+  std::byte* const scales = allocate(scale_bytes(matrix.format, all_rows, matrix.cols));
+  const uint64_t seed = random_bits(++seed_, 0);
+  if (matrix.format == WeightFormat::kInt4) {
+    fill<bf16>(scales, all_rows * row_scales, {seed, spread / 8, spread / 16}, period, rows * row_scales);
+  } else {
+    fill<uint8_t>(scales, all_rows * row_scales, {seed, 127 + std::log2(spread / 5), 1.5F}, period, rows * row_scales);
+  }
+  return scales;
+}
+
+const int* RandomWeights::expert_map(const ExpertsShape& shape) {
+  if (shape.held_every == 1) return nullptr;
+  std::vector<int> map(shape.routed, ExpertWeights::kAbsent);
+  int place = ceil_div(shape.routed, shape.held_every);
+  for (int expert = 0; expert < shape.routed; expert += shape.held_every) map[expert] = --place;
+  std::byte* const copy = allocate(map.size() * sizeof(int));
+  check(cudaMemcpy(copy, map.data(), map.size() * sizeof(int), cudaMemcpyHostToDevice));
+  return reinterpret_cast<const int*>(copy);
 }
 
 Mlp RandomWeights::mlp(WeightFormat format, int hidden, int width, int groups) {
@@ -66,14 +106,34 @@ Mlp RandomWeights::mlp(WeightFormat format, int hidden, int width, int groups) {
 
 ExpertWeights RandomWeights::experts(WeightFormat format, const ExpertsShape& shape) {
   const int router_rows = shape.like_qwen ? round_up(shape.routed, kScaleBlock) + 1 : shape.routed;
-  return {.router = matrix(WeightFormat::kBFloat16, router_rows, shape.hidden),
-          .selection_bias = floats(shape.routed, shape.like_qwen ? 0 : 0.005F),
-          .routed = shape.routed,
-          .active = shape.active,
-          .scale = 2.446F,
-          .softmax = shape.like_qwen,
-          .has_shared_gate = shape.like_qwen,
-          .mlps = mlp(format, shape.hidden, shape.width, shape.routed + (shape.has_shared ? 1 : 0))};
+  const int held = ceil_div(shape.routed, shape.held_every);
+  const bool stacks_shared = shape.has_shared && shape.shared_width == 0;
+  ExpertWeights experts{
+      .router = matrix(WeightFormat::kBFloat16, router_rows, shape.hidden),
+      .selection_bias = floats(shape.routed, shape.like_qwen || shape.like_llama ? 0 : 0.005F),
+      .routed = shape.routed,
+      .active = shape.active,
+      .groups = shape.groups,
+      .active_groups = shape.active_groups,
+      .scale = shape.like_llama ? 1 : 2.446F,
+      .renormalize = !shape.like_llama,
+      .softmax = shape.like_qwen,
+      .ranks_logits = shape.like_llama,
+      .scales_input = shape.like_llama,
+      .has_shared_gate = shape.like_qwen,
+      .map = expert_map(shape),
+      .absent = shape.routed - held,
+      .mlps = mlp(format, shape.latent > 0 ? shape.latent : shape.hidden, shape.width, held + (stacks_shared ? 1 : 0))};
+  experts.mlps.activation = shape.activation;
+  if (shape.shared_width > 0) {
+    experts.separate_shared = mlp(shape.shared_format, shape.hidden, shape.shared_width);
+    experts.separate_shared->activation = shape.activation;
+  }
+  if (shape.latent > 0) {
+    experts.latent = ExpertLatent{matrix(WeightFormat::kBFloat16, shape.latent, shape.hidden), norm(shape.latent),
+                                  matrix(WeightFormat::kBFloat16, shape.hidden, shape.latent)};
+  }
+  return experts;
 }
 
 Norm RandomWeights::norm(int hidden) { return {floats(hidden, 0.5F, 1), 1e-5F}; }

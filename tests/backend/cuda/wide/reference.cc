@@ -26,7 +26,7 @@ void round_block_to_fp8(std::span<float> block) {
 }
 
 Vector round_to(WeightFormat format, Vector values) {
-  if (format == WeightFormat::kBFloat16) {
+  if (!is_fp8(format)) {
     for (float& value : values) value = bf16(value);
     return values;
   }
@@ -34,6 +34,39 @@ Vector round_to(WeightFormat format, Vector values) {
     round_block_to_fp8({&values[first], std::min<size_t>(kScaleBlock, values.size() - first)});
   }
   return values;
+}
+
+float activate(GateActivation activation, float gate, float up) {
+  if (!activation.is_situ()) return gate * sigmoid(gate) * up;
+  const auto [beta, linear_beta] = activation;
+  return beta * std::tanh(gate / beta) * sigmoid(gate) * linear_beta * std::tanh(up / linear_beta);
+}
+
+// From the largest to the smallest.
+std::vector<int> order_of(const Vector& merits) {
+  std::vector<int> order(merits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](int a, int b) { return std::pair{merits[a], b} > std::pair{merits[b], a}; });
+  return order;
+}
+
+// Returns the margin of the choice.
+float keep_best_groups(const ExpertWeights& experts, Vector& merits) {
+  if (experts.active_groups == experts.groups) return INFINITY;
+  const ptrdiff_t size = experts.routed / experts.groups;
+  Vector worth;
+  for (auto first = merits.begin(); first != merits.end(); first += size) {
+    const std::vector<int> best = order_of({first, first + size});
+    worth.push_back(first[best[0]] + first[best[1]]);
+  }
+  const std::vector<int> order = order_of(worth);
+  for (int i = experts.active_groups; i < experts.groups; ++i)
+    std::fill_n(merits.begin() + order[i] * size, size, -INFINITY);
+  return worth[order[experts.active_groups - 1]] - worth[order[experts.active_groups]];
+}
+
+void add_scaled(Vector& sum, float weight, const Vector& term) {
+  for (size_t i = 0; i < sum.size(); ++i) sum[i] += weight * term[i];
 }
 
 }  // namespace
@@ -46,27 +79,29 @@ Vector normalize(const Norm& norm, Vector input) {
   return input;
 }
 
-Vector product(const Matrix& matrix, const Vector& input, int group) {
-  return plain_product(matrix, group, round_to(matrix.format, input));
+Vector product(const Matrix& matrix, const Vector& input, int group, Inputs inputs) {
+  return plain_product(matrix, group, inputs == Inputs::kExact ? input : round_to(matrix.format, input));
 }
 
-Vector mlp(const Mlp& mlp, const Vector& input, int group) {
-  const Vector both = product(mlp.gate_up, input, group);
+Vector mlp(const Mlp& mlp, const Vector& input, int group, float input_factor, Inputs inputs) {
+  const Vector both = product(mlp.gate_up, input, group, inputs);
   Vector gated(mlp.down.cols);
-  for (size_t i = 0; i < gated.size(); ++i) gated[i] = both[i] * sigmoid(both[i]) * both[both.size() / 2 + i];
-  return product(mlp.down, gated, group);
+  for (size_t i = 0; i < gated.size(); ++i) {
+    gated[i] = activate(mlp.activation, input_factor * both[i], input_factor * both[both.size() / 2 + i]);
+  }
+  return product(mlp.down, gated, group, inputs);
 }
 
-Routing route(const ExpertWeights& experts, const Vector& input) {
-  const Vector logits = product(experts.router, input);
+Routing route(const ExpertWeights& experts, const Vector& input, Inputs inputs) {
+  const Vector logits = product(experts.router, input, 0, inputs);
   const Vector bias = download(experts.selection_bias, experts.routed);
-  const auto rank = [&](int expert) { return sigmoid(logits[expert]) + bias[expert]; };
-  std::vector<int> order(experts.routed);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, [&](int a, int b) { return rank(a) > rank(b); });
+  Vector merits(experts.routed);
+  for (int i = 0; i < experts.routed; ++i) merits[i] = experts.ranks_logits ? logits[i] : sigmoid(logits[i]) + bias[i];
+  const float group_margin = keep_best_groups(experts, merits);
+  const std::vector<int> order = order_of(merits);
 
   Routing routing{.experts = {order.begin(), order.begin() + experts.active},
-                  .margin = rank(order[experts.active - 1]) - rank(order[experts.active])};
+                  .margin = std::min(group_margin, merits[order[experts.active - 1]] - merits[order[experts.active]])};
   float exponentials = 0;
   for (const int expert : order) exponentials += std::exp(logits[expert]);
   const auto score = [&](int expert) {
@@ -81,14 +116,33 @@ Routing route(const ExpertWeights& experts, const Vector& input) {
   return routing;
 }
 
-Vector experts(const ExpertWeights& experts, const Vector& input) {
-  const Routing routing = route(experts, input);
-  Vector sum = experts.has_shared() ? mlp(experts.mlps, input, experts.routed) : Vector(experts.mlps.down.rows);
-  for (float& value : sum) value *= routing.shared_weight;
+int group_of(const ExpertWeights& experts, int expert) {
+  int group = expert;
+  if (experts.map != nullptr) check(cudaMemcpy(&group, experts.map + expert, sizeof(int), cudaMemcpyDeviceToHost));
+  return group;
+}
+
+Vector experts(const ExpertWeights& experts, const Vector& input, Inputs inputs) {
+  const Routing routing = route(experts, input, inputs);
+  Vector routed_input = experts.latent ? product(experts.latent->down, input, 0, inputs) : input;
+  if (experts.latent && inputs == Inputs::kRounded) routed_input = round_to(WeightFormat::kBFloat16, routed_input);
+  routed_input.resize(experts.mlps.gate_up.cols);
+
+  Vector sum(experts.mlps.down.rows);
   for (int pick = 0; pick < experts.active; ++pick) {
-    const Vector output = mlp(experts.mlps, input, routing.experts[pick]);
-    for (size_t i = 0; i < sum.size(); ++i) sum[i] += routing.weights[pick] * output[i];
+    const int group = group_of(experts, routing.experts[pick]);
+    if (group == ExpertWeights::kAbsent) continue;
+    const float weight = routing.weights[pick];
+    add_scaled(sum, experts.scales_input ? 1 : weight,
+               mlp(experts.mlps, routed_input, group, experts.scales_input ? weight : 1, inputs));
   }
+  if (experts.latent) {
+    sum.resize(routed_input.size());
+    sum = product(experts.latent->up, normalize(experts.latent->norm, sum), 0, inputs);
+  }
+  if (experts.has_shared()) add_scaled(sum, routing.shared_weight, mlp(experts.mlps, input, experts.held(), 1, inputs));
+  if (experts.separate_shared)
+    add_scaled(sum, routing.shared_weight, mlp(*experts.separate_shared, input, 0, 1, inputs));
   return sum;
 }
 

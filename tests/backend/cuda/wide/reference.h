@@ -11,20 +11,26 @@ using Vector = std::vector<float>;
 
 Vector normalize(const Norm& norm, Vector input);
 
-// Rounds the input as the matrix's format asks.
-Vector product(const Matrix& matrix, const Vector& input, int group = 0);
+// Whether a product's input is first rounded as the matrix's format asks.
+enum class Inputs : uint8_t { kRounded, kExact };
 
-Vector mlp(const Mlp& mlp, const Vector& input, int group = 0);
+Vector product(const Matrix& matrix, const Vector& input, int group = 0, Inputs inputs = Inputs::kRounded);
+
+Vector mlp(const Mlp& mlp, const Vector& input, int group = 0, float input_factor = 1,
+           Inputs inputs = Inputs::kRounded);
 
 struct Routing {
-  std::vector<int> experts;  // The routed ones.
+  std::vector<int> experts;  // The routed ones, held or not.
   Vector weights;
   float shared_weight = 1;
-  float margin = 0;  // By which the last pick beat the best of the rest.
+  float margin = 0;  // By which the last pick, and the last group, beat the best of the rest.
 };
 
-Routing route(const ExpertWeights& experts, const Vector& input);
+Routing route(const ExpertWeights& experts, const Vector& input, Inputs inputs = Inputs::kRounded);
 
-Vector experts(const ExpertWeights& experts, const Vector& input);
+// The group of `mlps` that holds a routed expert, or ExpertWeights::kAbsent.
+int group_of(const ExpertWeights& experts, int expert);
+
+Vector experts(const ExpertWeights& experts, const Vector& input, Inputs inputs = Inputs::kRounded);
 
 }  // namespace headrace::cuda::wide::reference

@@ -22,6 +22,9 @@ using Patterns = std::vector<Vector>;
 constexpr int kPatterns = 23;
 constexpr int kGap = 8;  // Values between rows.
 
+// Limits so low that they bend most values.
+constexpr GateActivation kSitu{.beta = 0.75F, .linear_beta = 1.5F};
+
 struct StepSize {
   int live;
   int padded;
@@ -109,13 +112,14 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
     if (!has_gpu()) GTEST_SKIP() << "No GPU";
   }
 
-  static bool is_fp8() { return GetParam() == WeightFormat::kFp8Block; }
+  // The 4-bit formats have only whole blocks of columns.
+  static int fit(int cols) { return is_4bit(GetParam()) ? round_up(cols, kScaleBlock) : cols; }
 
   // A rounding to BF16 errs by about 2^-9, and FP8 tensor cores keep 14 bits of a partial sum.
   static constexpr double kProductTolerance = 3e-3;
 
   // Those errors tip about one in a hundred of the gated values into the next FP8 value, which is a tenth away.
-  static double mlp_tolerance() { return is_fp8() ? 2e-2 : 4e-3; }
+  static double mlp_tolerance() { return is_fp8(GetParam()) ? 2e-2 : 4e-3; }
 
   static void for_each_step(size_t workspace_bytes, const std::function<void(StepSize, const Context&)>& run) {
     DeviceArray<std::byte> workspace(workspace_bytes);
@@ -145,7 +149,7 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
 
   void check_experts(const ExpertsShape& shape, bool renormalize = true) {
     ExpertWeights experts = weights_.experts(GetParam(), shape);
-    experts.renormalize = renormalize;
+    experts.renormalize &= renormalize;
     const Norm norm = weights_.norm(shape.hidden);
 
     constexpr float kClearMargin = 5e-4F;  // A closer race could go either way.
@@ -167,12 +171,14 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
       const DeviceArray<int> distinct(std::vector{kEarlierCount});
       const TokenRows<float> residual(size, inputs);
       add_experts(experts, {residual.view(), shape.hidden, norm}, norm, distinct.data(), context);
-      residual.expect(results, mlp_tolerance(), inputs);
+      // A latent puts one more product, with its rounded input, on each side of the experts.
+      residual.expect(results, mlp_tolerance() * (experts.latent ? 2 : 1), inputs);
 
       std::set<int> picked;
       for (int token = 0; token < std::min(size.live, kPatterns); ++token) {
         picked.insert(routings[token].experts.begin(), routings[token].experts.end());
       }
+      std::erase_if(picked, [&](int expert) { return expert % shape.held_every != 0; });
       const int others = distinct.download()[0] - kEarlierCount - static_cast<int>(picked.size());
       EXPECT_GE(others, 0);
       EXPECT_LE(others, is_spoiled(size, size.live - 1) ? shape.active : 0);
@@ -184,19 +190,19 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
 
 TEST_P(WideTest, ProjectsToBf16) {
   check_project<bf16>(6784, 2304);
-  check_project<bf16>(960, 576);
-  check_project<bf16>(128, 64);
+  check_project<bf16>(960, fit(576));
+  check_project<bf16>(128, fit(64));
 }
 
 TEST_P(WideTest, ProjectsToFloat) {
-  check_project<float>(4200, 576);
-  check_project<float>(256, 8256);
+  check_project<float>(4200, fit(576));
+  check_project<float>(256, fit(8256));
 }
 
 TEST_P(WideTest, AddsAProjection) {
   for (const auto& shape : {std::pair{2304, 4096}, {576, 576}}) {
     const int hidden = shape.first;
-    const Matrix matrix = weights_.matrix(GetParam(), hidden, shape.second);
+    const Matrix matrix = weights_.matrix(GetParam(), hidden, fit(shape.second));
     const Patterns inputs = random_patterns(matrix.cols);
     const Patterns before = random_patterns(hidden);
     const Patterns results = transformed(inputs, [&](const Vector& x) { return reference::product(matrix, x); });
@@ -211,8 +217,9 @@ TEST_P(WideTest, AddsAProjection) {
 
 TEST_P(WideTest, AddsAnMlp) {
   for (const auto& shape : {std::pair{2304, 9216}, {576, 1536}, {576, 192}}) {
-    const int hidden = shape.first;
-    const Mlp mlp = weights_.mlp(GetParam(), hidden, shape.second);
+    const int hidden = fit(shape.first);
+    Mlp mlp = weights_.mlp(GetParam(), hidden, fit(shape.second));
+    if (shape.second == 1536) mlp.activation = kSitu;
     const Norm norm = weights_.norm(hidden);
     const Patterns inputs = random_patterns(hidden);
     const Patterns results =
@@ -234,11 +241,79 @@ TEST_P(WideTest, AddsQwensExperts) {
 }
 
 TEST_P(WideTest, AddsFewExpertsWithPartialBlocks) {
-  check_experts({.hidden = 576, .width = 192, .routed = 8, .active = 2}, /*renormalize=*/false);
+  check_experts({.hidden = fit(576), .width = fit(192), .routed = 8, .active = 2}, /*renormalize=*/false);
 }
 
 TEST_P(WideTest, AddsTheMostExperts) {
-  check_experts({.hidden = 256, .width = 64, .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
+  check_experts(
+      {.hidden = 256, .width = fit(64), .routed = kMaxExperts, .active = kMaxActiveExperts, .has_shared = true});
+}
+
+TEST_P(WideTest, AddsAShareOfExpertsInGroups) {
+  check_experts({.hidden = 512,
+                 .width = 256,
+                 .routed = 256,
+                 .active = 8,
+                 .has_shared = true,
+                 .groups = 8,
+                 .active_groups = 4,
+                 .held_every = 3});
+  check_experts({.hidden = 512,
+                 .width = 256,
+                 .routed = 300,
+                 .active = 6,
+                 .groups = 6,
+                 .active_groups = 2,
+                 .held_every = 2,
+                 .shared_width = 192});
+}
+
+TEST_P(WideTest, AddsLlamasExperts) {
+  check_experts({.hidden = 640, .width = 384, .routed = 16, .active = 1, .has_shared = true, .like_llama = true});
+  check_experts({.hidden = 640,
+                 .width = 384,
+                 .routed = 16,
+                 .active = 1,
+                 .like_llama = true,
+                 .held_every = 2,
+                 .shared_width = 384});
+}
+
+TEST_P(WideTest, AddsLatentExperts) {
+  check_experts({.hidden = 768,
+                 .width = 256,
+                 .routed = 896,
+                 .active = 16,
+                 .held_every = 2,
+                 .shared_width = 512,
+                 .latent = fit(320),
+                 .activation = kSitu});
+}
+
+TEST_P(WideTest, GatesASeparateSharedExpert) {
+  check_experts({.hidden = 512,
+                 .width = 128,
+                 .routed = 32,
+                 .active = 4,
+                 .like_qwen = true,
+                 .shared_width = 256,
+                 .shared_format = GetParam()});
+}
+
+TEST_P(WideTest, ReadsASourceInPlaceOfTheResidual) {
+  constexpr int kHidden = 512;
+  const Mlp mlp = weights_.mlp(GetParam(), kHidden, 256);
+  const Norm norm = weights_.norm(kHidden);
+  const Patterns inputs = random_patterns(kHidden);
+  const Patterns before(inputs.rbegin(), inputs.rend());
+  const Patterns results =
+      transformed(inputs, [&](const Vector& x) { return reference::mlp(mlp, reference::normalize(norm, x)); });
+  for_each_step(workspace_bytes(mlp, kMostTokens), [&](StepSize size, const Context& context) {
+    const TokenRows<float> source(size, inputs);
+    const TokenRows<float> residual(size, before);
+    add_mlp(mlp, {.residual = residual.view(), .hidden = kHidden, .norm = norm, .source = source.view()}, context);
+    residual.expect(results, mlp_tolerance(), before);
+  });
 }
 
 // Calls overlap and share a workspace, an expert's tokens come in another order each time, and project() finds its
@@ -285,8 +360,8 @@ TEST_P(WideTest, GivesTheSameBitsInAGraphAsCallByCall) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, WideTest, testing::Values(WeightFormat::kBFloat16, WeightFormat::kFp8Block),
-                         [](const auto& test) { return test.param == WeightFormat::kBFloat16 ? "Bf16" : "Fp8"; });
+INSTANTIATE_TEST_SUITE_P(Formats, WideTest, testing::ValuesIn(kFormats),
+                         [](const auto& test) { return name_of(test.param); });
 
 TEST_F(WideTest, MultipliesWithoutAWorkspaceOrALiveCount) {
   const Matrix matrix = weights_.matrix(WeightFormat::kBFloat16, 4096, 512);
