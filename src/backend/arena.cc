@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "blocks/inventory.h"
 #include "core/error.h"
 #include "core/overloaded.h"
 
@@ -17,14 +18,39 @@ std::string in_gib(int64_t bytes) {
   return fmt::format("{:.{}f} GiB", gib, gib < 1 ? 3 : 1);
 }
 
-bool is_quantized(const Model& model) {
-  const auto output_format = Overloaded{
-      [](const FeedForward& block) { return block.mlp.down.format; },
-      [](const Experts& block) { return block.routed.front().down.format; },
-      [](const auto& block) { return block.output.format; },
-  };
-  return std::ranges::any_of(
-      model.blocks, [&](const Block& block) { return std::visit(output_format, block) == WeightFormat::kFp8Block; });
+// The matrices that blocks.h marks as never quantised.
+WeightList exact_matrices(const Block& block) {
+  WeightList exact;
+  std::visit(Overloaded{
+                 [&](const DeltaRule& rule) {
+                   exact = {&rule.query_filter, &rule.key_filter, &rule.value_filter};
+                   if (const auto* decay = std::get_if<DeltaRule::ChannelDecay>(&rule.decay)) {
+                     exact.push_back(&decay->projection.up);
+                   }
+                   if (const auto* gate = std::get_if<DeltaRule::LowRank>(&rule.gate)) exact.push_back(&gate->up);
+                 },
+                 [&](const LatentAttention& attention) { exact = {&attention.expand}; },
+                 [&](const Experts& experts) { exact = {&experts.router}; },
+                 [](const auto&) {},
+             },
+             block);
+  return exact;
+}
+
+// What --quantization fp8 would take off the weights. It leaves vectors alone, and whatever is stored quantised.
+int64_t bytes_saved_by_fp8(const Model& model) {
+  constexpr WeightFormat kFp8 = WeightFormat::kFp8Block;
+  int64_t saved = 0;
+  for (const Block& block : model.blocks) {
+    const WeightList exact = exact_matrices(block);
+    for (const Weight* weight : weights_of(block)) {
+      const bool is_quantized = is_packed(*weight) || std::holds_alternative<PackedValues>(weight->values);
+      if (weight->rows == 1 || is_quantized || std::ranges::count(exact, weight) > 0) continue;
+      saved +=
+          resident_bytes(*weight) - code_bytes(kFp8, weight->size()) - scale_bytes(kFp8, weight->rows, weight->cols);
+    }
+  }
+  return saved;
 }
 
 int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) {
@@ -40,7 +66,7 @@ int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) 
   const int64_t fitting_tokens = layout.tokens_in(fitting_pages);
 
   std::vector<std::string> remedies;
-  if (!is_quantized(model) && shortfall < budget.weight_bytes) remedies.emplace_back("--quantization fp8");
+  if (shortfall <= bytes_saved_by_fp8(model)) remedies.emplace_back("--quantization fp8");
   if (fitting_tokens > 0) {
     remedies.push_back(options.pages ? fmt::format("--num-gpu-blocks-override {} or less", fitting_pages)
                                      : fmt::format("--max-model-len {} or less", fitting_tokens));

@@ -21,6 +21,15 @@ class Arena : public ::testing::Test {
   static MemoryBudget gpu(int64_t available) { return {"the GPU", available, 40 * kGib, 2 * kGib, true}; }
   MemoryBudget room_for(int64_t pages) const { return gpu(42 * kGib + pages * layout.page_bytes); }
 
+  // Makes 32 GiB of the weights, in BF16, an expert, and 4 GiB its router, which is never quantised.
+  void add_large_block(WeightFormat format) {
+    const auto matrix = [](int gib, WeightFormat kept_in) {
+      return Weight{.rows = gib << 14, .cols = 1 << 15, .format = kept_in};
+    };
+    model.blocks.emplace_back(Experts{.router = matrix(4, WeightFormat::kBFloat16),
+                                      .routed = {{matrix(8, format), matrix(8, format), matrix(16, format)}}});
+  }
+
   std::string refusal(const BackendOptions& options, const MemoryBudget& budget) const {
     try {
       plan_capacity(model, options, budget);
@@ -55,13 +64,21 @@ TEST_F(Arena, AnOverrideIsKeptOrRefused) {
 }
 
 TEST_F(Arena, ARefusalNamesTheSizesAndOnlyFlagsThatHelp) {
+  add_large_block(WeightFormat::kBFloat16);
   EXPECT_THAT(refusal({}, gpu(30 * kGib)),
               AllOf(HasSubstr("needs 42.0 GiB"), HasSubstr("30.0 GiB is available"), HasSubstr("--quantization fp8"),
                     Not(HasSubstr("--max-")), Not(HasSubstr("--gpu-memory-utilization"))));
   model = tiny_model(Family::kHybrid, WeightFormat::kFp8Block);
+  add_large_block(WeightFormat::kFp8Block);
   EXPECT_THAT(refusal({}, gpu(41 * kGib)), AllOf(HasSubstr("--gpu-memory-utilization"),
                                                  HasSubstr("--max-num-batched-tokens"), Not(HasSubstr("fp8"))));
   EXPECT_THAT(refusal({}, gpu(30 * kGib)), Not(HasSubstr("--")));
+}
+
+TEST_F(Arena, Fp8IsAdvisedOnlyIfTheModelThenFits) {
+  add_large_block(WeightFormat::kBFloat16);  // Of the 42 GiB that are needed, FP8 saves 16.
+  EXPECT_THAT(refusal({}, gpu(27 * kGib)), HasSubstr("--quantization fp8"));
+  EXPECT_THAT(refusal({}, gpu(25 * kGib)), AllOf(Not(HasSubstr("fp8")), HasSubstr("more free memory")));
 }
 
 TEST_F(Arena, FreshPagesAreThoseARowStartsOrOverwrites) {
