@@ -20,6 +20,9 @@ std::string_view read_part(const Field& part) {
   if (part.is_text()) return *part.text();
   const std::string_view type = part.required()["type"].text().value_or("text");
   if (type == "refusal") return *part["refusal"].required().text();
+  if (type.find("image") != std::string_view::npos) {
+    part["type"].refuse(fmt::format("is {:.64}, but images are not supported", type));
+  }
   if (type != "text" && type != "input_text" && type != "output_text") {
     part["type"].refuse(fmt::format("is {:.64}, and only text is supported", type));
   }
