@@ -47,10 +47,6 @@ class NibbleConsumer {
     return kGated ? i / 2 * C::kPartRows + interleaved_channel(2 * quad_ + i % 2) : kThreadRows * quad_ + i;
   }
 
-  __device__ void release(int stage) {
-    if (lane_index() == 0) pipeline_.empty[stage].arrive();
-  }
-
   // Multiplies the fewest tokens that cover the tile, in steps of 32.
   template <int kTokens>
   __device__ void run_tile(const Tile& tile, const OutputRows& output_rows) {
@@ -62,10 +58,10 @@ class NibbleConsumer {
     write(tile, output_rows, sums);
   }
 
-  // Each word is widened while the products of the one before it run.
+  // Each word is widened while the products of the one before it run. Registers are too few to carry that on into the
+  // next step, so there the other warpgroup fills the gap.
   template <int kCount>
   __device__ void multiply(float (&first)[kCount], float (&second)[kCount]) {
-    int previous = 0;
     pin(first);
     pin(second);
 #pragma unroll 1
@@ -74,16 +70,14 @@ class NibbleConsumer {
       const Groups groups = load_groups();
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
+        if (word > 1) wgmma_wait<1>();
         start_word(groups, word, first, second);
-        wgmma_wait<1>();
-        if (word == 0 && step > 0) release(previous);
       }
-      previous = cursor_.slot;
+      wgmma_wait();
+      if (lane_index() == 0) pipeline_.empty[cursor_.slot].arrive();
     }
-    wgmma_wait();
     pin(first);
     pin(second);
-    release(previous);
   }
 
   __device__ Groups load_groups() const {
