@@ -38,7 +38,7 @@ def value_range(tensor: Tensor, config: Config) -> tuple[float, float]:
             return math.log(1e-3), math.log(1e-1)
         case Role.SELECTION_BIAS:
             return -1e-3, 1e-3
-        case Role.OUTPUT:
+        case Role.OUTPUT | Role.AMPLIFIED_OUTPUT:
             spread = unit * 0.15 / math.sqrt(config["num_hidden_layers"] * config["hidden_size"])
             return -spread, spread
         case _:
@@ -80,12 +80,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a folder that is empty or does not exist")
     arguments = parser.parse_args()
     config, folder = json.loads(arguments.config.read_bytes()), arguments.folder
+    if "quantization_config" in text_config(config):
+        parser.error("only BF16 is written, so remove quantization_config from the config")
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         parser.error(f"{folder} is not empty")
 
     files = shards(config)
-    write_config_and_index(folder, config, files)
+    write_config_and_index(folder, config, {file: [each.name for each in tensors] for file, tensors in files.items()})
     generator = np.random.default_rng(0)
     for name, tensors in files.items():
         write_shard(folder / name, tensors, text_config(config), generator)

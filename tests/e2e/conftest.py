@@ -21,7 +21,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_checkpoint(tmp_path_factory):
-    """`tiny_checkpoint(name)` is the folder of a model in checkpoints.TINY. Tests share it, so copy it to change it."""
+    """`tiny_checkpoint(name)` is the folder of a model in configs.py. Tests share it, so copy it to change it."""
     return functools.cache(lambda name: checkpoints.write_tiny(tmp_path_factory.mktemp(name), name))
 
 

@@ -4,16 +4,20 @@ import copy
 import functools
 import inspect
 import itertools
+import json
 import math
 import sys
 
 import torch
+from formats import BLOCK, format_of, read_weights, through_fp8
+from kimi_k3 import KimiK3
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-FP8_MAX = 448
-SCALE_BLOCK = 128
-NEVER_QUANTIZED = ("lm_head", "f_b_proj", "g_b_proj", "kv_b_proj", "shared_expert_gate")  # Nor embedding or router.
+# Nor is the embedding, or a router that is no Linear.
+NEVER_QUANTIZED = ("lm_head", "f_b_proj", "g_b_proj", "kv_b_proj", "shared_expert_gate", "router")
+# transformers reads the others only with their vision towers, or with code from the checkpoint.
+READ_AS_PUBLISHED = ("kimi_linear", "llama", "qwen3", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 LENGTH_MULTIPLE = {"cpu": 16, "cuda": 256}  # A CPU pays for padding, and a GPU for each batch.
 
@@ -22,40 +26,47 @@ torch.backends.cudnn.enabled = False
 torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def through_fp8(matrix, block_rows):
-    """The fp32 values that E4M3 keeps, with a scale for each block of `block_rows` x 128."""
-    rows, cols = matrix.shape
-    padded = functional.pad(matrix.float(), (0, -cols % SCALE_BLOCK, 0, -rows % block_rows))
-    blocks = padded.unflatten(1, (-1, SCALE_BLOCK)).unflatten(0, (-1, block_rows))
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-30) / FP8_MAX
-    rounded = (blocks / scales).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float() * scales
-    return rounded.view(padded.shape)[:rows, :cols]
-
-
-def fp8_linear(inputs, weight):
-    """Weights have a scale for each 128 x 128 block, and activations for each token and 128 channels."""
-    product = through_fp8(inputs.flatten(0, -2), 1) @ through_fp8(weight, SCALE_BLOCK).T
+def fp8_linear(inputs, weight, stored):
+    """A product in the `stored` format, whose weights are already rounded, or else in that of --quantization fp8."""
+    rows = inputs.flatten(0, -2)
+    if stored:
+        product = stored.round_inputs(rows) @ weight.T
+    else:
+        product = through_fp8(rows, (1, BLOCK)) @ through_fp8(weight, (BLOCK, BLOCK)).T
     return product.unflatten(0, inputs.shape[:-1]).to(inputs.dtype)
 
 
-def fp8_experts(module, inputs, picked, weights):
+def expert_output(linear, inputs, gate_up, down):
+    gate, up = (linear(inputs, half) for half in gate_up.chunk(2))
+    return linear(functional.silu(gate) * up, down)
+
+
+def picked_experts(linear, module, inputs, picked, weights):
     total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in picked.unique().tolist():
         tokens, ranks = torch.where(picked == expert)
-        gate, up = (fp8_linear(inputs[tokens], half) for half in module.gate_up_proj[expert].chunk(2))
-        outputs = fp8_linear(functional.silu(gate) * up, module.down_proj[expert])
+        outputs = expert_output(linear, inputs[tokens], module.gate_up_proj[expert], module.down_proj[expert])
         total.index_add_(0, tokens, outputs.float() * weights[tokens, ranks, None])
     return total.to(inputs.dtype)
 
 
-def emulate_fp8(model):
-    """A view of a BF16 model, on the same weights, whose matrix products go through FP8."""
+def llama4_experts(linear, module, inputs):
+    """Every expert gets a row for every token, which is zero unless it was picked."""
+    experts = zip(inputs.chunk(module.num_experts), module.gate_up_proj, module.down_proj, strict=True)
+    return torch.cat([expert_output(linear, rows, gate_up.T, down.T) for rows, gate_up, down in experts])
+
+
+def emulate_fp8(model, exact, stored):
+    """A view of a BF16 model whose matrix products go through FP8, with the weights of `exact`, its fp32 twin."""
+    linear = functools.partial(fp8_linear, stored=stored)
     emulation = copy.deepcopy(model, memo={id(weight): weight for weight in model.parameters()})
-    for name, module in emulation.named_modules():
-        if isinstance(module, torch.nn.Linear) and not name.endswith(NEVER_QUANTIZED):
-            module.forward = functools.partial(fp8_linear, weight=module.weight)
-        elif name.endswith(".experts"):
-            module.forward = functools.partial(fp8_experts, module)
+    for (name, module), twin in zip(emulation.named_modules(), exact.modules(), strict=True):
+        is_quantised = stored.covers(name) if stored else not name.endswith(NEVER_QUANTIZED)
+        if hasattr(module, "gate_up_proj"):
+            experts = llama4_experts if "feed_forward" in name else picked_experts
+            module.forward = functools.partial(experts, linear, twin)
+        elif isinstance(module, torch.nn.Linear) and is_quantised:
+            module.forward = functools.partial(linear, weight=twin.weight)
     return emulation
 
 
@@ -68,17 +79,57 @@ def use_plain_recurrences(model):
             setattr(module, name, functools.partial(inspect.unwrap(function), chunk_size=chunk_size))
 
 
+def stack_llama4_experts(weights, count):
+    """Joins separate experts into the transposed stacks, the only form that transformers' plain Llama 4 has."""
+    first = ".0.down_proj.weight"
+    for prefix in [name.removesuffix(first) for name in weights if name.endswith(f".experts{first}")]:
+        gate, up, down = (
+            torch.stack([weights.pop(f"{prefix}.{expert}.{part}_proj.weight").T for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        weights |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], -1), f"{prefix}.down_proj": down}
+
+
+def from_pretrained(model_class, source, **options):
+    model, report = model_class.from_pretrained(
+        source, experts_implementation="eager", output_loading_info=True, **options
+    )
+    assert not any(report.values()), f"transformers disagrees with the checkpoint's layout: {report}"
+    use_plain_recurrences(model)
+    return model
+
+
+def load(folder, config, device):
+    """The language model in fp32 and in BF16, with quantised matrices dequantised."""
+    if config["model_type"] in READ_AS_PUBLISHED and not format_of(config):
+        model = from_pretrained(AutoModelForCausalLM, folder, dtype=torch.bfloat16, device_map=device)
+        return copy.deepcopy(model).float(), model
+
+    dtypes = torch.float32, torch.bfloat16
+    weights = {name.replace("language_model.", ""): values for name, values in read_weights(folder, config).items()}
+    text = {key: value for key, value in config.get("text_config", config).items() if key != "quantization_config"}
+    if config["model_type"] == "kimi_k3":
+        return [KimiK3(text, weights, dtype).to(device) for dtype in dtypes]
+    if config["model_type"] == "llama4":
+        stack_llama4_experts(weights, text["num_local_experts"])
+    model_type = text.pop("model_type").replace("kimi_k2", "deepseek_v3")
+
+    def build(dtype):
+        settings = AutoConfig.for_model(model_type, **copy.deepcopy(text))
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+        return from_pretrained(model_class, None, config=settings, state_dict=dict(weights), dtype=dtype).to(device)
+
+    return [build(dtype) for dtype in dtypes]
+
+
 class Oracle:
-    """For checkpoints whose values are all exact in BF16."""
+    """For checkpoints whose unquantised values are all exact in BF16."""
 
     def __init__(self, folder, device):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.bfloat16, device_map=device, experts_implementation="eager", output_loading_info=True
-        )
-        assert not any(report.values()), f"transformers disagrees with the checkpoint's layout: {report}"
-        use_plain_recurrences(model)
+        config = json.loads((folder / "config.json").read_text())
+        exact, model = load(folder, config, device)
         self._device = device
-        self._models = {"fp32": copy.deepcopy(model).float(), "bf16": model, "fp8": emulate_fp8(model)}
+        self._models = {"fp32": exact, "bf16": model, "fp8": emulate_fp8(model, exact, format_of(config))}
 
     @torch.inference_mode()
     def logprobs(self, precision, sequences, questions):

@@ -191,6 +191,13 @@ def test_a_bad_message_is_named_by_its_place(server, message, place):
     assert refusal(send(server, CHAT, messages=[*MESSAGES, message], stream=True))["param"] == f"messages[1]{place}"
 
 
+@pytest.mark.parametrize("kind", ["image_url", "input_image", "image"])
+def test_images_are_refused(server, kind):
+    content = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {"url": "data:,"}}]
+    error = refusal(send(server, CHAT, messages=[{"role": "user", "content": content}]))
+    assert "images are not supported" in error["message"]
+
+
 def test_settings_that_conflict(server):
     assert_names(send(server, COMPLETIONS, stream=True, prompt_logprobs=1), "prompt_logprobs")
     assert_names(

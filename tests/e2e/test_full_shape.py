@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from agreement import disagreements, page_tokens, random_prompts, serve, trace
-from checkpoints import kimi_linear_config, qwen_hybrid_config, write_model
+from checkpoints import write_model
+from configs import kimi_linear_config, qwen_hybrid_config
 from layout import text_config
 from oracle import Oracle
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from agreement import disagreements, page_tokens, random_prompts, serve, trace
-from checkpoints import TINY, TOKENIZER_SIZE
+from configs import LARGE_FAMILIES, TINY, TOKENIZER_SIZE
+from formats import format_of
 from layout import Role, tensors_of, text_config
 from oracle import Oracle
 from transformers import AutoModelForCausalLM
@@ -13,10 +14,12 @@ from transformers import AutoModelForCausalLM
 # Around the convolution's window, the GPU's change of kernels at 8 tokens, and the edges of chunks and pages.
 EDGE_LENGTHS = [1, 2, 3, 4, 16, 17, 63, 64, 65, 127, 128, 129, 257]
 SEATS = 20  # Sequences of one page that the arena holds.
-STEP_TOKENS = 160
+LIMITS = ("--max-model-len", 512, "--max-num-seqs", SEATS + 1, "--max-num-batched-tokens", 160)
 
 SETUPS = [("cpu", "fp32"), ("cpu", "bf16"), ("cpu", "fp8")]
 SETUPS += [pytest.param("cuda", precision, marks=pytest.mark.cuda) for precision in ("bf16", "fp8")]
+QUANTISED_WHILE_LOADING = ("kimi_k3", "kimi_k2", "scout")
+UNDER_LOAD_ON_THE_CPU = ("kimi_k3_mxfp4", "kimi_k2_fp8", "maverick_fp8", "scout")
 
 
 @pytest.fixture(scope="module")
@@ -47,21 +50,51 @@ def run_clients(server, vocabulary):
         return list(pool.map(client, range(len(prompts)), prompts))
 
 
+def run_few(server, vocabulary):
+    """One stream, and then a batch whose prompts and answers cross the edges of pages and of Llama 4's chunks."""
+    alone = trace(server, random_prompts([100], vocabulary, seed=5), max_tokens=60)
+    return alone + trace(server, random_prompts([1, 2, 45, 65, 235], vocabulary, seed=6), max_tokens=40)
+
+
+def run_everything(folder, config, device, precision):
+    """The workloads, on a server whose arena is so small that it must preempt."""
+    vocabulary = text_config(config)["vocab_size"]
+    state_pages = sum(tensor.role == Role.DECAY_LOG_RATE for tensor in tensors_of(config))
+    flags = [*LIMITS, "--num-gpu-blocks-override", SEATS * (state_pages + 1)]
+    with serve(folder, device, precision, *flags) as server:
+        alone = run_alone(server, vocabulary)
+        loaded = run_crowd(server, vocabulary) + run_clients(server, vocabulary)
+        assert server.metric("vllm:num_preemptions_total") > 0
+    return {"alone": alone, "under load": loaded}
+
+
 @pytest.mark.parametrize(("device", "precision"), SETUPS)
 @pytest.mark.parametrize("name", TINY)
 def test_logprobs_match_transformers(tiny_checkpoint, oracles, name, device, precision):
-    vocabulary = text_config(TINY[name])["vocab_size"]
-    state_pages = sum(tensor.role == Role.DECAY_LOG_RATE for tensor in tensors_of(TINY[name]))
-    flags = ["--max-model-len", 512, "--max-num-seqs", SEATS + 1, "--max-num-batched-tokens", STEP_TOKENS]
-    flags += ["--num-gpu-blocks-override", SEATS * (state_pages + 1)]
-    with serve(tiny_checkpoint(name), device, precision, *flags) as server:
-        alone = run_alone(server, vocabulary)
-        loaded = run_crowd(server, vocabulary) + run_clients(server, vocabulary)
-        preemptions = server.metric("vllm:num_preemptions_total")
-
-    workloads = {"alone": alone, "under load": loaded}
+    workloads = run_everything(tiny_checkpoint(name), TINY[name], device, precision)
     assert not disagreements(oracles(name, device), precision, workloads, f"{name} {device} {precision}")
-    assert preemptions > 0
+
+
+def large_family_cases():
+    for name in LARGE_FAMILIES:
+        yield name, "cpu", "fp32"
+        for precision in ("bf16", "fp8") if name in QUANTISED_WHILE_LOADING else ("bf16",):
+            yield name, "cpu", precision
+            yield pytest.param(name, "cuda", precision, marks=pytest.mark.cuda)
+
+
+@pytest.mark.parametrize(("name", "device", "precision"), list(large_family_cases()))
+def test_large_families_match_their_oracles(tiny_checkpoint, oracles, name, device, precision):
+    """For a quantised checkpoint, the truth is the dequantised model, and FP8 is emulated as its config prescribes."""
+    config, folder = LARGE_FAMILIES[name], tiny_checkpoint(name)
+    if device == "cuda" or (precision == "fp32" and name in UNDER_LOAD_ON_THE_CPU):
+        workloads = run_everything(folder, config, device, precision)
+    else:
+        with serve(folder, device, precision, *LIMITS, "--num-gpu-blocks-override", 4 * SEATS) as server:
+            workloads = {"few": run_few(server, text_config(config)["vocab_size"])}
+    stored = format_of(config)
+    bound = "fp8" if precision == "bf16" and stored and stored.has_fp8_inputs else precision
+    assert not disagreements(oracles(name, device), bound, workloads, f"{name} {device} {precision}")
 
 
 @pytest.mark.parametrize(
