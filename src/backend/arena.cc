@@ -71,8 +71,7 @@ int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) 
     remedies.push_back(options.pages ? fmt::format("--num-gpu-blocks-override {} or less", fitting_pages)
                                      : fmt::format("--max-model-len {} or less", fitting_tokens));
   }
-  if (budget.is_gpu &&
-      static_cast<double>(needed) * options.gpu_memory_utilization < static_cast<double>(budget.available_bytes)) {
+  if (shortfall <= budget.withheld_bytes) {
     remedies.push_back(fmt::format("--gpu-memory-utilization above {}", options.gpu_memory_utilization));
   }
   if (shortfall < budget.scratch_bytes) remedies.emplace_back("a lower --max-num-batched-tokens or --max-num-seqs");

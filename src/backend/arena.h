@@ -14,7 +14,7 @@ struct MemoryBudget {
   int64_t available_bytes = 0;  // For weights, scratch and arena together.
   int64_t weight_bytes = 0;
   int64_t scratch_bytes = 0;
-  bool is_gpu = false;
+  int64_t withheld_bytes = 0;  // Free, but beyond --gpu-memory-utilization.
 };
 
 // Sizes the arena from what is left, but no larger than all lanes could fill, and settles `max_model_len`. If the model

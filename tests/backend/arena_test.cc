@@ -18,7 +18,7 @@ constexpr int64_t kGib = int64_t{1} << 30;
 class Arena : public ::testing::Test {
  protected:
   // 40 GiB of weights and 2 of scratch.
-  static MemoryBudget gpu(int64_t available) { return {"the GPU", available, 40 * kGib, 2 * kGib, true}; }
+  static MemoryBudget gpu(int64_t available) { return {"the GPU", available, 40 * kGib, 2 * kGib, available / 9}; }
   MemoryBudget room_for(int64_t pages) const { return gpu(42 * kGib + pages * layout.page_bytes); }
 
   // Makes 32 GiB of the weights, in BF16, an expert, and 4 GiB its router, which is never quantised.
@@ -73,6 +73,10 @@ TEST_F(Arena, ARefusalNamesTheSizesAndOnlyFlagsThatHelp) {
   EXPECT_THAT(refusal({}, gpu(41 * kGib)), AllOf(HasSubstr("--gpu-memory-utilization"),
                                                  HasSubstr("--max-num-batched-tokens"), Not(HasSubstr("fp8"))));
   EXPECT_THAT(refusal({}, gpu(30 * kGib)), Not(HasSubstr("--")));
+
+  MemoryBudget shared_card = gpu(41 * kGib);
+  shared_card.withheld_bytes = 0;
+  EXPECT_THAT(refusal({}, shared_card), Not(HasSubstr("--gpu-memory-utilization")));
 }
 
 TEST_F(Arena, Fp8IsAdvisedOnlyIfTheModelThenFits) {

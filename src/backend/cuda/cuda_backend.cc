@@ -89,7 +89,7 @@ class CudaBackend final : public Backend {
                                .available_bytes = available_bytes(options.gpu_memory_utilization),
                                .weight_bytes = static_cast<int64_t>(weight_sizes.bytes()),
                                .scratch_bytes = static_cast<int64_t>(scratch_sizes.bytes()),
-                               .is_gpu = true});
+                               .withheld_bytes = available_bytes(1) - available_bytes(options.gpu_memory_utilization)});
 
     const int64_t arena_bytes = capacity_.pages * layout.page_bytes;
     memory_bytes_ = scratch_sizes.bytes() + weight_sizes.bytes() + arena_bytes;
@@ -116,12 +116,18 @@ class CudaBackend final : public Backend {
 
   // CUDA loads a kernel when it is first launched. One ordinary prompt spares the first request that wait.
   void warm_up(int max_tokens) {
-    const std::vector<Token> tokens(std::min(max_tokens, capacity_.max_model_len));
-    std::vector<Page> pages(capacity_.layout.pages_for(std::ssize(tokens)));
+    const CacheLayout& layout = capacity_.layout;
+    const int count =
+        std::min({max_tokens, capacity_.max_model_len, layout.chunks ? layout.chunks->tokens : max_tokens});
+    const std::vector<Token> tokens(count);
+    std::vector<Page> pages(layout.pages_for(count));
     std::ranges::generate(pages, [next = 0]() mutable { return Page{next++}; });
+    const auto cached = std::span(pages).subspan(layout.state_pages);
+    const int kv_pages = ceil_div(count, layout.page_tokens);
     const Row row{.tokens = tokens,
-                  .kv_pages = std::span(pages).subspan(capacity_.layout.state_pages),
-                  .write_state = std::span(pages).first(capacity_.layout.state_pages),
+                  .kv_pages = cached.first(kv_pages),
+                  .chunk_pages = cached.subspan(kv_pages),
+                  .write_state = std::span(pages).first(layout.state_pages),
                   .draws = true};
     CudaBackend::bind(row.lane, {}, tokens, {});
     CudaBackend::launch({&row, 1});
