@@ -83,8 +83,8 @@ __device__ inline void apply_channel_scales(const Matrix& matrix, const Tile& ti
 
 // Leaves the activations in the first half of the sums.
 template <typename C>
-__device__ inline void activate_sums(const RowWriter& writer, float (&sums)[kScaleBlock]) {
-  constexpr int kValues = kScaleBlock / 2;
+__device__ inline void activate_sums(const RowWriter& writer, float (&sums)[C::kRows / 2]) {
+  constexpr int kValues = C::kChannels / 2;
   const Product& product = writer.product;
   if (product.input_factors != nullptr) {
     float factors[2];

@@ -32,7 +32,9 @@ struct Config {
   static constexpr int kChannels = kKind == Epilogue::kGate ? kRows / 2 : kRows;  // Of the output.
 
   // A part is as many of the tile's rows as share a scale. Under kGate, the parts are the gate and the up projection.
-  static constexpr int kPartRows = kRows % kScaleBlock == 0 ? kScaleBlock : kRows;
+  static constexpr int kPartRows = kKind == Epilogue::kGate   ? kChannels
+                                   : kRows % kScaleBlock == 0 ? kScaleBlock
+                                                              : kRows;
   static constexpr int kParts = kRows / kPartRows;
 
   // What a step has of each row. A slice is kStepBytes of every token.

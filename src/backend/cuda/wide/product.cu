@@ -27,9 +27,11 @@ void launch_fastest(const Product& product, const Context& context) {
 template <WeightFormat kFormat, Epilogue kEpilogue>
 void choose_tile(const Product& product, const Context& context) {
   using Largest = Config<kFormat, kEpilogue, 128, 256>;
-  if constexpr (kEpilogue != Epilogue::kGate) {  // Which needs a whole scale block of both halves.
-    // Suits a router of 256 experts and a gate. In FP8 it would straddle scale blocks, so there it is Largest again.
-    using Narrower = Config<kFormat, kEpilogue, 128, Largest::kScaled ? 256 : 192>;
+  constexpr bool kGated = kEpilogue == Epilogue::kGate;
+  if constexpr (!kGated || !Largest::kScaled) {  // Which needs a whole scale block of both halves.
+    // Suits a router of 256 experts and a gate. In FP8 it would straddle scale blocks, and under kGate its
+    // channels would not fill lines, so there it is Largest again.
+    using Narrower = Config<kFormat, kEpilogue, 128, Largest::kScaled || kGated ? 256 : 192>;
     if (!product.grouping.exists()) {
       return launch_fastest<Largest, Narrower, Config<kFormat, kEpilogue, 64, 128>, Config<kFormat, kEpilogue, 64, 64>,
                             Config<kFormat, kEpilogue, 64, 32>>(product, context);

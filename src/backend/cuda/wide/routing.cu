@@ -65,16 +65,17 @@ __device__ void add_terms(const Terms& terms, int token, int channel, ChannelRun
   }
 }
 
-template <bool kHasAbsent>
-__global__ void __launch_bounds__(kMaxTokenWarps* kWarpSize)
-    combine_kernel(Combination combination, Stream stream, Encodings normalized, TokenCount tokens) {
+// kPlain serves most models with fewer registers: all experts are held and stacked, and add to the stream.
+template <bool kPlain>
+__global__ void combine_kernel(Combination combination, Stream stream, Encodings normalized, TokenCount tokens) {
   const int token = static_cast<int>(blockIdx.x);
   prefetch_norm(stream);
   if (!begin_token(tokens, token)) return;
   normalize_token(stream, normalized, token, [&](int channel) {
-    ChannelRun sum = combination.overwrites ? ChannelRun{} : ChannelRun::load(stream.residual[token] + channel);
-    add_terms<kHasAbsent>(combination.picked, token, channel, sum);
-    add_terms<false>(combination.shared, token, channel, sum);
+    ChannelRun sum =
+        !kPlain && combination.overwrites ? ChannelRun{} : ChannelRun::load(stream.residual[token] + channel);
+    add_terms<!kPlain>(combination.picked, token, channel, sum);
+    if constexpr (!kPlain) add_terms<false>(combination.shared, token, channel, sum);
     sum.store(stream.residual[token] + channel);
     return sum;
   });
@@ -99,9 +100,9 @@ void list_batches(const Mlp& mlps, const ExpertBatches& batches, const ExpertLis
 
 void combine(const Combination& combination, const Stream& stream, const Encodings& normalized,
              const Context& context) {
-  launch(combination.has_absent ? combine_kernel<true> : combine_kernel<false>,
-         block_per_token(context.tokens, stream.hidden), context.stream, combination, stream, normalized,
-         context.tokens);
+  const bool is_plain = !combination.has_absent && !combination.overwrites && combination.shared.count == 0;
+  launch(is_plain ? combine_kernel<true> : combine_kernel<false>, block_per_token(context.tokens, stream.hidden),
+         context.stream, combination, stream, normalized, context.tokens);
 }
 
 }  // namespace headrace::cuda::wide

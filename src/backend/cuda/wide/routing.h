@@ -40,7 +40,7 @@ struct Terms {
 struct Combination {
   Terms picked;
   Terms shared;
-  bool has_absent = false;  // Then a row whose weight is 0 is not read.
+  bool has_absent = false;  // Their rows have weight 0, and must not be read.
   bool overwrites = false;  // Or else adds to the stream.
 };
 
