@@ -4,12 +4,12 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from agreement import disagreements, page_tokens, random_prompts, serve, trace
 from configs import LARGE_FAMILIES, TINY, TOKENIZER_SIZE
 from formats import format_of
 from layout import Role, tensors_of, text_config
-from oracle import Oracle
-from transformers import AutoModelForCausalLM
+from oracle import Oracle, load
 
 # Around the convolution's window, the GPU's change of kernels at 8 tokens, and the edges of chunks and pages.
 EDGE_LENGTHS = [1, 2, 3, 4, 16, 17, 63, 64, 65, 127, 128, 129, 257]
@@ -97,13 +97,27 @@ def test_large_families_match_their_oracles(tiny_checkpoint, oracles, name, devi
     assert not disagreements(oracles(name, device), bound, workloads, f"{name} {device} {precision}")
 
 
+def test_past_chunks_need_no_pages(tiny_checkpoint, oracles):
+    """The global layer takes three pages and the current chunk one. All eight chunks would take eight."""
+    with serve(tiny_checkpoint("scout"), "cpu", "fp32", *LIMITS, "--num-gpu-blocks-override", 4) as server:
+        traces = trace(server, random_prompts([430], TOKENIZER_SIZE, seed=7), max_tokens=80)
+        assert server.metric("vllm:num_preemptions_total") == 0
+    assert not disagreements(oracles("scout", "cpu"), "fp32", {"alone": traces}, "scout in four pages")
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("kimi_linear", "float32"), ("llama", "float16"), ("qwen3", "bfloat16"), ("qwen3_5_moe", "bfloat16")],
+    [
+        ("kimi_linear", torch.float32),
+        ("llama", torch.float16),
+        *((name, torch.bfloat16) for name in ("qwen3", "qwen3_5_moe", "deepseek_v3", "maverick")),
+    ],
+    ids=str,
 )
 def test_serves_what_transformers_saves(tiny_checkpoint, tmp_path, name, dtype):
     """A fine-tuned model has other keys, tensor names and types than the published one."""
-    AutoModelForCausalLM.from_pretrained(tiny_checkpoint(name), dtype=dtype).save_pretrained(tmp_path)
+    model, _ = load(tiny_checkpoint(name), (TINY | LARGE_FAMILIES)[name], "cpu")
+    model.to(dtype).save_pretrained(tmp_path)
     with serve(tmp_path, "cpu", "fp32") as server:
         traces = trace(server, random_prompts([100], TOKENIZER_SIZE, seed=4), max_tokens=4)
     assert not disagreements(Oracle(tiny_checkpoint(name), "cpu"), "fp32", {"alone": traces}, f"saved {name}")
