@@ -328,6 +328,7 @@ SCOUT = llama4_config(
     interleave_moe_layer_step=1,
     num_local_experts=4,
     use_qk_norm=True,
+    attn_scale=1.0,  # The effect of the default, 0.1, is no larger than that of rounding to BF16.
     no_rope_layers=[],
     rope_scaling=TINY["llama"]["rope_scaling"] | {"factor": 16.0, "high_freq_factor": 1.0},
 )
