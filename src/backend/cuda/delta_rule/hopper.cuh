@@ -106,8 +106,7 @@ class OperandBlock {
  public:
   __device__ uint4& at(int row, int piece) { return pieces_[row][piece ^ (row / 2)]; }
 
-  // Describes the operand that starts here. Its next 8 rows are the next block, and its rows go on `stride` bytes
-  // later.
+  // For the operand that starts here. The next block has its next 8 rows, which go on `stride` bytes later.
   __device__ uint64_t describe(uint32_t stride) const {
     constexpr uint64_t kSwizzle64 = uint64_t{2} << 62;
     return (shared_address(this) & 0x3FFFF) >> 4 | stride >> 4 << 16 | sizeof(OperandBlock) >> 4 << 32 | kSwizzle64;

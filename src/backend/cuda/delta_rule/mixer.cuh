@@ -74,8 +74,9 @@ struct RankFragment {
   __device__ static RankFragment load(const bf16* vector) {
     RankFragment fragment;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i)
+    for (int i = 0; i < kPieces; ++i) {
       fragment.pieces[i] = reinterpret_cast<const uint4*>(vector)[4 * i + threadIdx.x % 4];
+    }
     return fragment;
   }
 };

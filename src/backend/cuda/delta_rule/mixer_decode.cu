@@ -97,8 +97,9 @@ class ChannelMaker {
     window_of(args_, row.to, row.position)[column_] = inputs_[kEarlierTokens];
     if (row.from.state == row.to.state) return;
 #pragma unroll
-    for (int i = 0; i < kEarlierTokens; ++i)
+    for (int i = 0; i < kEarlierTokens; ++i) {
       window_of(args_, row.to, row.position - kEarlierTokens + i)[column_] = inputs_[i];
+    }
   }
 
  private:
@@ -148,8 +149,7 @@ __device__ void store_gated_norm(const float* outputs, const Channels& channels,
                                          pack_bf16(x.z * gate.z * scale, x.w * gate.w * scale)};
 }
 
-// For latency. The blocks are small enough to start beside the kernel before them, and exchange their outputs for the
-// norm.
+// For latency. The blocks are small enough to start beside the kernel before them. They exchange outputs for the norm.
 __global__ void __maxnreg__(80) decode_single_rows(const __grid_constant__ DeltaRuleArgs args, Rows rows) {
   constexpr int kOwned = SingleRow::kOwned;
   __shared__ SingleRow::Shared source_shared;
@@ -179,8 +179,9 @@ __global__ void __maxnreg__(80) decode_single_rows(const __grid_constant__ Delta
   __syncthreads();
   if (has_state) {
     const float output = state.step(channels.token, channels.scalars(), record);
-    if (state.copy_index() < SingleRow::kCluster)
+    if (state.copy_index() < SingleRow::kCluster) {
       send(state.copy_index(), outputs[state.own_value()], output, delivered);
+    }
   }
   maker.store_window(row);
   if (warp == SingleRow::kStateThreads / kWarpSize) {

@@ -169,8 +169,9 @@ class MixerFront {
       for (int i = 0; i < 2 * kLaneChannels; ++i) inputs[i % 2][i / 2] = head_decays_[i % 2];
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kLaneChannels; ++i)
+    for (int i = 0; i < 2 * kLaneChannels; ++i) {
       inputs[i % 2][i / 2] += weights_.decay_bias[lane_channel(group) + i / 2];
+    }
   }
 
   __device__ void read(int group, LaneValues (&x)[2], uint4 (&packed_values)[2]) const {
@@ -187,8 +188,9 @@ class MixerFront {
   __device__ RankFragment own_decay_down(int t) const {
     RankFragment fragment;
 #pragma unroll
-    for (int i = 0; i < RankFragment::kPieces; ++i)
+    for (int i = 0; i < RankFragment::kPieces; ++i) {
       fragment.pieces[i] = staging_.decay_down[t][i][threadIdx.x % kWarpSize];
+    }
     return fragment;
   }
 

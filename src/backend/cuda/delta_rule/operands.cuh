@@ -54,10 +54,12 @@ __device__ inline float widen_beta(const Operation& operation, uint32_t bits) {
 __device__ inline uint32_t load_decay_bias(const Decay& decay, int head, int channel) {
   const int index = decay.per_channel ? head * kHeadSize + channel : head;
   uint32_t bits = 0;
-  if (decay.bias != nullptr && decay.bias_type == Type::kFloat32)
+  if (decay.bias != nullptr && decay.bias_type == Type::kFloat32) {
     bits = static_cast<const uint32_t*>(decay.bias)[index];
-  if (decay.bias != nullptr && decay.bias_type != Type::kFloat32)
+  }
+  if (decay.bias != nullptr && decay.bias_type != Type::kFloat32) {
     bits = static_cast<const uint16_t*>(decay.bias)[index];
+  }
   return bits;
 }
 

@@ -94,8 +94,9 @@ __global__ void __launch_bounds__(kPlanThreads) plan_chunks(const __grid_constan
   wait_for_earlier_kernels();
   let_next_kernel_start();
   for (int chunk = threadIdx.x; chunk < plan.chunk_count; chunk += kPlanThreads) plan.chunks[chunk] = {};
-  for (int row = threadIdx.x; row < plan.row_count; row += kPlanThreads)
+  for (int row = threadIdx.x; row < plan.row_count; row += kPlanThreads) {
     plan.rows[row] = plan.plan_row(row_at(row), row);
+  }
   __syncthreads();
   for (int row = threadIdx.x / kWarpSize; row < plan.row_count; row += kPlanThreads / kWarpSize) {
     const RowPlan row_plan = plan.rows[row];

@@ -17,8 +17,7 @@ namespace headrace::cuda::delta_rule {
 // [t][s] in the order of time, padded against bank conflicts.
 using Triangle = float[kChunkTokens][kChunkTokens + 4];
 
-// The decay of a lane's channels within a span of tokens: at first the quad's pair, and after three doublings the
-// chunk.
+// The decay of a lane's channels within a span of tokens: at first the quad's pair, and in the end the chunk.
 struct Span {
   LaneValues since_start;  // a(start, t]
   LaneValues until_end;    // a(t, end]
@@ -100,8 +99,9 @@ class Scores {
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
 #pragma unroll
-      for (int s = 0; s < 2; ++s)
+      for (int s = 0; s < 2; ++s) {
         add_dot_products(tiles_[part][level][s], decayed[part][0], decayed[part][1], decayed[kKey][s]);
+      }
     }
   }
 

@@ -12,8 +12,7 @@ constexpr int kStateWarps = 4;
 constexpr int kThreads = (kStateWarps + 1) * kWarpSize;
 constexpr int kKeyTiles = kHeadSize / 8;
 
-// A deep pipeline leaves no room for a second block on the multiprocessor, which would slow both while others stand
-// idle.
+// A deep pipeline leaves no room for a second block, which would slow both while other multiprocessors stand idle.
 constexpr int kDeepStages = 8;
 constexpr int kShallowStages = 4;
 constexpr int kShallowBlocksPerMultiprocessor = 2;

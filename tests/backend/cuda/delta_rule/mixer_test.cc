@@ -278,8 +278,9 @@ TEST_P(DeltaRulePhaseTest, NeitherTheWorkspaceNorANeighbourMatters) {
 
 TEST_F(DeltaRuleTest, DecodeSkipsDeadRowsWhileABlockServesMany) {
   std::vector<RowPlan> plans(37);
-  for (int row = 0; row < std::ssize(plans); ++row)
+  for (int row = 0; row < std::ssize(plans); ++row) {
     plans[row] = {row % 7 == 2 ? 0 : 1, row % 5 == 1 ? kNoState : row, row};
+  }
   Scenario(Phase::kDecode, {32}, plans).expect_matches();
 }
 
@@ -302,8 +303,9 @@ TEST_F(DeltaRuleTest, PrefillRemembersThroughALongRow) {
   scenario.layer.decay_bias.assign(scenario.layer.channels, -16);
   scenario.layer.decay_log_rate = {std::log(200.0F)};
   const std::span inputs = scenario.inputs(0);
-  for (size_t i = scenario.layer.beta_column(); i < inputs.size(); i += scenario.layer.projected_stride())
+  for (size_t i = scenario.layer.beta_column(); i < inputs.size(); i += scenario.layer.projected_stride()) {
     inputs[i] = -4.0F;
+  }
   scenario.expect_matches();
 }
 

@@ -373,8 +373,9 @@ TEST_F(PoolTest, RingEqualsStepByStepDecodingAfterTenThousandRollbacks) {
     const DeviceArray<bf16> out(kRingTokens * heads * kHeadSize);
     const auto offered = [](int step) { return 1 + static_cast<int>(random_bits(1, step) % kRingTokens); };
     std::vector<int32_t> positions{Slots::position_of(0)};
-    for (int step = 0; step < kSteps; ++step)
+    for (int step = 0; step < kSteps; ++step) {
       positions.push_back(positions.back() + random_bits(2, step) % (offered(step) + 1));
+    }
     const DeviceArray<int32_t> device_positions(positions);
     const auto run = [&](const Slots& slots, int step, int first, int count) {
       Operation operation = tokens.operation(step % kDistinctTokens + first);
