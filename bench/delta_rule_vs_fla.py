@@ -24,7 +24,7 @@ STATE_BYTES = HEADS * SIZE * SIZE * 4
 ROTATED_BYTES = 500e6
 
 # (rows, tokens in each)
-DECODE_SHAPES = [(rows, tokens) for tokens in (1, 4) for rows in (1, 3, 17, 64, 100, 256)] + [(17, 3), (64, 8)]
+DECODE_SHAPES = [(rows, tokens) for tokens in (1, 4) for rows in (1, 3, 8, 17, 64, 100, 256)] + [(17, 3), (64, 8)]
 # The lengths of the packed prompts. FLA tunes its kernels on the first shape that it sees.
 PREFILL_SHAPES = [[8192], [1024] * 8, [37], [700], [50_000], [1, 3000, 65, 517, 2049], [100] * 64]
 
