@@ -26,8 +26,8 @@ struct StreamUpdate {
 
 // One matrix of a stack, and the tokens that it multiplies.
 struct alignas(4) Group {
-  uint16_t matrix = 0;
-  uint16_t tokens = 0;  // A bit for each.
+  uint16_t matrix;
+  uint16_t tokens;  // A bit for each.
 };
 
 // What one of a token's picks adds to the stream.
