@@ -13,10 +13,12 @@ With B x T tokens, H key heads and HV value heads, and K = V = 128:
 The functions that advance a state return `(output, initial_state)`. docs/ops.md has the whole contract.
 """
 
+from typing import Any, TypedDict, Unpack
+
 import torch
 from torch import Tensor
 
-from headrace.ops_library import Call, Options, ring_bytes
+from headrace.ops_library import Call, Scalars, ring_bytes
 
 __all__ = [
     "gated_delta_rule_decode_pretranspose",
@@ -31,6 +33,25 @@ __all__ = [
 
 # The rank of `a`.
 _PER_HEAD, _PER_CHANNEL = 3, 4
+
+
+class Options(TypedDict, total=False):
+    lower_bound: float | None  # Chooses KDA's bounded gate.
+    scale: float | None  # By default K ** -0.5.
+    use_qk_l2norm: bool  # By default true.
+    beta_is_logit: bool  # By default true.
+    cu_seqlens: Tensor | None
+    output: Tensor | None
+    output_state_indices: Tensor | None
+    disable_state_update: bool  # By default false.
+
+
+class PrefillOptions(Options, total=False):
+    has_initial_state: Tensor | None
+    snapshot_ends: Tensor | None
+    snapshot_indices: Tensor | None
+    ring: Tensor | None
+    positions: Tensor | None
 
 
 def gated_delta_rule_decode_pretranspose(
@@ -61,11 +82,12 @@ def gated_delta_rule_decode_pretranspose(
     elif initial_state_indices is None:
         raise ValueError("initial_state_indices: is required with initial_state")
     pool = state if initial_state is None else initial_state
+    scalars = Scalars(scale, use_qk_l2norm, disable_state_update=disable_state_update)
     try:
-        call = Call(pool, initial_state_indices, output_state_indices, disable_state_update)
+        call = Call(pool, initial_state_indices, output_state_indices, scalars)
         call.add_tokens(q, k, v, A_log, a, dt_bias, b, None, output, _PER_HEAD)
         call.add(intermediate_states_buffer=intermediate_states_buffer)
-        return call.decode(Options(scale, use_qk_l2norm))
+        return call.decode()
     except ValueError as error:
         if initial_state is None:
             error.args = (str(error).replace("initial_state:", "state:"),)
@@ -94,10 +116,11 @@ def gated_delta_rule_mtp(
 ) -> tuple[Tensor, Tensor]:
     """Gated DeltaNet verification with FlashInfer's signature. As there, it is read-only unless told otherwise."""
     read_only = disable_state_update is None or disable_state_update
-    call = Call(initial_state, initial_state_indices, output_state_indices, read_only)
+    scalars = Scalars(scale, use_qk_l2norm, disable_state_update=read_only)
+    call = Call(initial_state, initial_state_indices, output_state_indices, scalars)
     call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_HEAD)
     call.add(intermediate_states_buffer=intermediate_states_buffer, ssm_state_indices=ssm_state_indices)
-    return call.decode(Options(scale, use_qk_l2norm))
+    return call.decode()
 
 
 def kda_decode(
@@ -111,22 +134,14 @@ def kda_decode(
     dt_bias: Tensor | None,
     b: Tensor,
     *,
-    lower_bound: float | None = None,
-    scale: float | None = None,
-    use_qk_l2norm: bool = True,
-    beta_is_logit: bool = True,
-    cu_seqlens: Tensor | None = None,
-    output: Tensor | None = None,
-    output_state_indices: Tensor | None = None,
-    disable_state_update: bool = False,
     intermediate_states_buffer: Tensor | None = None,
     ssm_state_indices: Tensor | None = None,
+    **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]:
     """KDA for one or a few tokens a row."""
-    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
-    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_CHANNEL)
+    call = _begin(q, k, v, initial_state, initial_state_indices, A_log, a, dt_bias, b, _PER_CHANNEL, **options)
     call.add(intermediate_states_buffer=intermediate_states_buffer, ssm_state_indices=ssm_state_indices)
-    return call.decode(Options(scale, use_qk_l2norm, beta_is_logit, lower_bound))
+    return call.decode()
 
 
 def make_ring(initial_state: Tensor) -> Tensor:
@@ -148,14 +163,7 @@ def ring_decode(
     *,
     ring: Tensor,
     positions: Tensor,
-    lower_bound: float | None = None,
-    scale: float | None = None,
-    use_qk_l2norm: bool = True,
-    beta_is_logit: bool = True,
-    cu_seqlens: Tensor | None = None,
-    output: Tensor | None = None,
-    output_state_indices: Tensor | None = None,
-    disable_state_update: bool = False,
+    **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]:
     """KDA or Gated DeltaNet, as the shape of `a` says, for up to 8 tokens a row that can be rolled back.
 
@@ -163,10 +171,9 @@ def ring_decode(
     """
     if ring is None:
         raise ValueError("ring: is required")
-    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
-    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, None)
+    call = _begin(q, k, v, initial_state, initial_state_indices, A_log, a, dt_bias, b, None, **options)
     call.add(ring=ring, positions=positions)
-    return call.decode(Options(scale, use_qk_l2norm, beta_is_logit, lower_bound))
+    return call.decode()
 
 
 def ring_flush(
@@ -178,7 +185,7 @@ def ring_flush(
     output_state_indices: Tensor | None = None,
 ) -> None:
     """Writes each row's state at its position into the pool, where it can then be read."""
-    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update=False)
+    call = Call(initial_state, initial_state_indices, output_state_indices, Scalars())
     call.add(ring=ring, positions=positions)
     call.flush()
 
@@ -193,27 +200,10 @@ def kda_prefill(
     a: Tensor,
     dt_bias: Tensor | None,
     b: Tensor,
-    *,
-    lower_bound: float | None = None,
-    scale: float | None = None,
-    use_qk_l2norm: bool = True,
-    beta_is_logit: bool = True,
-    cu_seqlens: Tensor | None = None,
-    output: Tensor | None = None,
-    output_state_indices: Tensor | None = None,
-    disable_state_update: bool = False,
-    has_initial_state: Tensor | None = None,
-    snapshot_ends: Tensor | None = None,
-    snapshot_indices: Tensor | None = None,
-    ring: Tensor | None = None,
-    positions: Tensor | None = None,
+    **options: Unpack[PrefillOptions],
 ) -> tuple[Tensor, Tensor]:
     """KDA in chunks. The state after packed token `snapshot_ends[i] - 1` also goes to slot `snapshot_indices[i]`."""
-    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
-    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_CHANNEL)
-    call.add(has_initial_state=has_initial_state, ring=ring, positions=positions)
-    call.add(snapshot_ends=snapshot_ends, snapshot_indices=snapshot_indices)
-    return call.prefill(Options(scale, use_qk_l2norm, beta_is_logit, lower_bound))
+    return _prefill(q, k, v, initial_state, initial_state_indices, A_log, a, dt_bias, b, _PER_CHANNEL, **options)
 
 
 def gated_delta_rule_prefill(
@@ -226,7 +216,30 @@ def gated_delta_rule_prefill(
     a: Tensor,
     dt_bias: Tensor | None,
     b: Tensor,
-    *,
+    **options: Unpack[PrefillOptions],
+) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet in chunks, with the options of `kda_prefill`."""
+    return _prefill(q, k, v, initial_state, initial_state_indices, A_log, a, dt_bias, b, _PER_HEAD, **options)
+
+
+def _prefill(
+    *arguments: Any,
+    has_initial_state: Tensor | None = None,
+    snapshot_ends: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
+    ring: Tensor | None = None,
+    positions: Tensor | None = None,
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]:
+    call = _begin(*arguments, **options)
+    call.add(has_initial_state=has_initial_state, ring=ring, positions=positions)
+    call.add(snapshot_ends=snapshot_ends, snapshot_indices=snapshot_indices)
+    return call.prefill()
+
+
+def _begin(
+    *arguments: Any,
+    lower_bound: float | None = None,
     scale: float | None = None,
     use_qk_l2norm: bool = True,
     beta_is_logit: bool = True,
@@ -234,15 +247,11 @@ def gated_delta_rule_prefill(
     output: Tensor | None = None,
     output_state_indices: Tensor | None = None,
     disable_state_update: bool = False,
-    has_initial_state: Tensor | None = None,
-    snapshot_ends: Tensor | None = None,
-    snapshot_indices: Tensor | None = None,
-    ring: Tensor | None = None,
-    positions: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Gated DeltaNet in chunks, with the options of `kda_prefill`."""
-    call = Call(initial_state, initial_state_indices, output_state_indices, disable_state_update)
-    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, _PER_HEAD)
-    call.add(has_initial_state=has_initial_state, ring=ring, positions=positions)
-    call.add(snapshot_ends=snapshot_ends, snapshot_indices=snapshot_indices)
-    return call.prefill(Options(scale, use_qk_l2norm, beta_is_logit))
+) -> Call:
+    q, k, v, pool, read, A_log, a, dt_bias, b, gate_rank = arguments
+    if lower_bound is not None and gate_rank == _PER_HEAD:
+        raise ValueError("lower_bound: belongs to KDA")
+    scalars = Scalars(scale, use_qk_l2norm, beta_is_logit, lower_bound, disable_state_update)
+    call = Call(pool, read, output_state_indices, scalars)
+    call.add_tokens(q, k, v, A_log, a, dt_bias, b, cu_seqlens, output, gate_rank)
+    return call

@@ -31,11 +31,12 @@ _HEADER = struct.Struct("PffB?????h")
 _TENSORS = [struct.Struct("32sPBii" + f"{rank}q{8 * (_MAX_RANK - rank)}x" * 2) for rank in range(_MAX_RANK + 1)]
 
 
-class Options(NamedTuple):
+class Scalars(NamedTuple):
     scale: float | None = None
     use_qk_l2norm: bool = True
     beta_is_logit: bool = True
     lower_bound: float | None = None
+    disable_state_update: bool = False
 
 
 def ring_bytes(value_heads: int) -> int:
@@ -58,10 +59,10 @@ def _describe(name: str, tensor: Any) -> bytes:
 class Call:
     """Collects the arguments of one call, whose tensors the caller keeps alive."""
 
-    def __init__(self, pool: Any, read: Tensor | None, write: Tensor | None, disable_state_update: bool) -> None:
+    def __init__(self, pool: Any, read: Tensor | None, write: Tensor | None, scalars: Scalars) -> None:
         self._described = [_describe("initial_state", pool)]
         self._pool: Tensor = pool
-        self._read_only = disable_state_update
+        self._scalars = scalars
         self.add(initial_state_indices=read, output_state_indices=write)
 
     def add(self, **tensors: Tensor | None) -> None:
@@ -87,29 +88,29 @@ class Call:
         self._output = v.new_zeros(v.shape) if output is None else output
         self.add(b=b, A_log=A_log, dt_bias=dt_bias, cu_seqlens=cu_seqlens, output=self._output)
 
-    def decode(self, options: Options) -> tuple[Tensor, Tensor]:
-        self._run(_DECODE, options)
+    def decode(self) -> tuple[Tensor, Tensor]:
+        self._run(_DECODE)
         return self._output, self._pool
 
-    def prefill(self, options: Options) -> tuple[Tensor, Tensor]:
+    def prefill(self) -> tuple[Tensor, Tensor]:
         # PyTorch's allocator orders the reuse of this memory on the current stream.
-        workspace = self._pool.new_empty(self._run(_PREFILL_WORKSPACE_BYTES, options), dtype=torch.uint8)
+        workspace = self._pool.new_empty(self._run(_PREFILL_WORKSPACE_BYTES), dtype=torch.uint8)
         self.add(workspace=workspace)
-        self._run(_PREFILL, options)
+        self._run(_PREFILL)
         return self._output, self._pool
 
     def flush(self) -> None:
-        self._run(_FLUSH, Options())
+        self._run(_FLUSH)
 
-    def _run(self, function: int, options: Options) -> int:
-        scale, use_qk_l2norm, beta_is_logit, lower_bound = options
+    def _run(self, function: int) -> int:
+        scale, use_qk_l2norm, beta_is_logit, lower_bound, read_only = self._scalars
         for name, number in ("scale", scale), ("lower_bound", lower_bound):
             if number is not None and not isinstance(number, Real):
                 raise ValueError(f"{name}: expected a number, got {type(number).__name__}")
         device = self._pool.get_device()
         # torch.cuda.current_stream() takes as long as a launch.
         stream = 0 if device == _CPU else torch._C._cuda_getCurrentRawStream(device)
-        flags = scale is not None, lower_bound is not None, use_qk_l2norm, beta_is_logit, self._read_only
+        flags = scale is not None, lower_bound is not None, use_qk_l2norm, beta_is_logit, read_only
         header = _HEADER.pack(stream, scale or 0, lower_bound or 0, function, *flags, len(self._described))
         result: int = _library.headrace_python_call(header + b"".join(self._described))
         if result < 0:

@@ -1,14 +1,12 @@
 # The library that other engines call: lib/libheadrace_ops.so, include/headrace, a CMake package and a Python module.
-add_library(headrace_ops SHARED argument.cc lower.cc ops.cc python.cc)
+add_library(headrace_ops SHARED argument.cc gpu.cc lower.cc ops.cc python.cc)
 target_include_directories(headrace_ops PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_compile_features(headrace_ops INTERFACE cxx_std_17)
 target_link_libraries(headrace_ops PRIVATE headrace_cpu_delta_rule fmt::fmt)
+target_compile_definitions(headrace_ops PRIVATE HEADRACE_CUDA=$<BOOL:${HEADRACE_CUDA}>)
 if(HEADRACE_CUDA)
-  target_sources(headrace_ops PRIVATE gpu.cc)
   target_link_libraries(headrace_ops PRIVATE headrace_cuda_delta_rule)
-else()
-  target_sources(headrace_ops PRIVATE no_gpu.cc)
 endif()
 
 # Only the public header's symbols are exported, so that the CUDA runtime inside never meets the caller's.

@@ -2,11 +2,17 @@
 
 #include <fmt/format.h>
 
-#include "backend/cuda/delta_rule/pool.h"
-#include "backend/cuda/runtime/check.h"
 #include "ops/argument.h"
 
+#if HEADRACE_CUDA
+#include "backend/cuda/delta_rule/pool.h"
+#include "backend/cuda/runtime/check.h"
+#endif
+
 namespace headrace::ops {
+
+#if HEADRACE_CUDA
+
 namespace {
 
 constexpr int kHopper = 9;
@@ -53,5 +59,23 @@ void prefill_on_gpu(const Prefill& prefill, void* workspace, int device, Stream 
   const DeviceScope scope(device);
   cuda::delta_rule::prefill(prefill.operation, prefill.snapshots, workspace, stream);
 }
+
+#else
+
+namespace {
+
+[[noreturn]] void refuse_gpu() {
+  refuse("initial_state", "is on a GPU, but Headrace was built without CUDA; build it where nvcc 13 is installed");
+}
+
+}  // namespace
+
+void decode_on_gpu(const Decode& /*decode*/, int /*device*/, Stream /*stream*/) { refuse_gpu(); }
+int64_t gpu_workspace_bytes(const Prefill& /*prefill*/) { refuse_gpu(); }
+void prefill_on_gpu(const Prefill& /*prefill*/, void* /*workspace*/, int /*device*/, Stream /*stream*/) {
+  refuse_gpu();
+}
+
+#endif
 
 }  // namespace headrace::ops
