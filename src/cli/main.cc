@@ -25,7 +25,7 @@ namespace {
 
 constexpr int kUsageError = 2;
 constexpr int kMaxCount = 1 << 30;
-constexpr int kMaxSequences = 1 << 16;
+constexpr int kMaxSequences = 4096;
 
 template <typename T>
 using Choices = std::map<std::string, T, std::less<>>;
