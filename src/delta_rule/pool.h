@@ -31,6 +31,9 @@ HEADRACE_PORTABLE constexpr int bytes_of(Type type) { return type == Type::kFloa
 // `position` it continues, and that is the commit: records from there on are forgotten. The position is at least where
 // the slot's last call began, if that call was deferred (see Row::defers), and otherwise where it ended. A ring of zero
 // bytes says that the checkpoint stands at position 0.
+//
+// A position that breaks this rule is clamped to the ring. Memory stays safe, but the row's state and outputs are
+// wrong, and the GPU cannot report it.
 
 inline constexpr int kRingTokens = 8;
 

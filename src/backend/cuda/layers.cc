@@ -25,7 +25,7 @@ class Placer {
       return static_cast<const bf16*>(store_.matrix({&pair.up}).data);
     };
     return {
-        .input = store_.matrix({&block.query, &block.key, &block.value, &decay, &gate, &block.beta}),
+        .input = store_.matrix({&block.query, &block.key, &block.value, &gate, &decay, &block.beta}),
         .args = DeltaRuleArgs{.heads = block.heads,
                               .key_heads = block.key_heads,
                               .filters = store_.floats({&block.query_filter, &block.key_filter, &block.value_filter}),

@@ -23,8 +23,8 @@ struct DeltaRuleArgs {
   Arena arena;
   int state_index = 0;  // Which page of a row's state slot is this block's.
 
-  // query | key [key_heads * 128 each] | value [heads * 128] | decay [128, or heads rounded up to kScaleBlock] |
-  // gate [128 or heads * 128] | beta [heads]
+  // query | key [key_heads * 128 each] | value [heads * 128] | gate [128 or heads * 128] |
+  // decay [128, or heads rounded up to kScaleBlock] | beta [heads]
   PerToken<const bf16> projected;
   PerToken<bf16> out;         // [heads * 128]
   void* workspace = nullptr;  // Undefined on entry.

@@ -132,7 +132,7 @@ __device__ inline void warpgroup_commit() { asm volatile("wgmma.commit_group.syn
 __device__ inline void warpgroup_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 #define HEADRACE_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define HEADRACE_FOUR_TILES(i) HEADRACE_TILE(i), HEADRACE_TILE(i + 1), HEADRACE_TILE(i + 2), HEADRACE_TILE(i + 3)
+#define HEADRACE_FOUR_TILES(i) HEADRACE_TILE(i), HEADRACE_TILE((i) + 1), HEADRACE_TILE((i) + 2), HEADRACE_TILE((i) + 3)
 
 // d[64 x 32] += a[64 x 16] b[16 x 32], where the rows of b's blocks run along K.
 __device__ inline void warpgroup_mma(float (&d)[4][4], const uint32_t (&a)[4], uint64_t b) {

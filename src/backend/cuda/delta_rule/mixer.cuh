@@ -22,16 +22,16 @@ class Columns {
   }
 
   // The low-rank vector, or else the head's own values.
-  __device__ int decay() const { return convolved() + (args_.decay_up != nullptr ? 0 : head_); }
   __device__ int gate() const { return gates() + (args_.gate_up != nullptr ? 0 : head_ * kHeadSize); }
+  __device__ int decay() const { return decays() + (args_.decay_up != nullptr ? 0 : head_); }
 
-  __device__ int beta() const { return gates() + (args_.gate_up != nullptr ? 1 : args_.heads) * kHeadSize + head_; }
+  __device__ int beta() const {
+    return decays() + (args_.decay_up != nullptr ? kHeadSize : round_up(args_.heads, int{kScaleBlock})) + head_;
+  }
 
  private:
-  __device__ int convolved() const { return PageLayout{args_.heads, args_.key_heads}.window_channels(); }
-  __device__ int gates() const {
-    return convolved() + (args_.decay_up != nullptr ? kHeadSize : round_up(args_.heads, int{kScaleBlock}));
-  }
+  __device__ int gates() const { return PageLayout{args_.heads, args_.key_heads}.window_channels(); }
+  __device__ int decays() const { return gates() + (args_.gate_up != nullptr ? 1 : args_.heads) * kHeadSize; }
 
   const DeltaRuleArgs& args_;
   int head_;

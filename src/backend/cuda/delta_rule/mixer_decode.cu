@@ -1,6 +1,5 @@
 // The engine's decoding: convolution, gates, the recurrence through the ring, and the gated norm, in one kernel.
-// Everything but the token itself is loaded, and pending records are replayed, before the kernel that makes the token
-// has ended.
+// Everything but the token itself is requested before the kernel that makes the token has ended.
 #include "backend/cuda/delta_rule/mixer.cuh"
 #include "backend/cuda/delta_rule/state_source.cuh"
 
@@ -169,11 +168,11 @@ __global__ void __maxnreg__(80) decode_single_rows(const __grid_constant__ Delta
   SingleRow source(source_shared, rows.count, page_layout(), [&](int i) { return mixer_row(args, rows, i); }, state);
   const HeadRow& row = source.row(0);
   maker.load_window(row);
-  source.take(0, state);
   wait_for_earlier_kernels();
   if (!row.live) return;
 
   maker.load_token(args.projected[blockIdx.y]);
+  source.take(0, state);  // While the token is on its way. Beside busy kernels, the state may still be too.
   Record* record = has_state ? row.begin(state, page_layout(), head) : nullptr;
   maker.make(channels);
   __syncthreads();

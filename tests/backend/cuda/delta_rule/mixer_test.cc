@@ -284,6 +284,38 @@ TEST_F(DeltaRuleTest, DecodeSkipsDeadRowsWhileABlockServesMany) {
   Scenario(Phase::kDecode, {32}, plans).expect_matches();
 }
 
+// Each position first gets a token that is then rejected, through several folds of the ring and wraps of the window.
+TEST_F(DeltaRuleTest, DecodeRollsBackTheStateAndTheWindow) {
+  for (const int heads : {2, 34}) {  // A cluster for each head, and too many for that.
+    const reference::Mixer layer({heads});
+    const DeviceDeltaRule weights(layer);
+    const DeviceArray<std::byte> page(layer.page.bytes(sizeof(bf16)));
+    const DeviceArray<Page> pages(std::vector{Page{0}});
+    const DeviceArray<bf16> out(layer.channels);
+    const auto decode = [&](const std::vector<bf16>& token, int position, int read_state) {
+      const DeviceArray<bf16> projected(token);
+      const DeviceArray<DeviceRow> row(
+          std::vector{DeviceRow{.token_count = 1, .position = position, .read_state = read_state}});
+      DeltaRuleArgs args = weights.args();
+      args.arena.base = page.data();
+      args.projected = {projected.data(), layer.projected_stride()};
+      args.out = {out.data(), layer.channels};
+      check(cudaDeviceSynchronize());
+      delta_rule_decode(args, {row.data(), pages.data(), 1}, nullptr);
+      return out.download();
+    };
+
+    State state = layer.zero_state();
+    for (int position = 0; position < 2 * kWindowRows + kRingTokens; ++position) {
+      decode(std::vector<bf16>(layer.projected_stride(), bf16(NAN)), position, position == 0 ? kNoState : 0);
+      const auto token = random_vector<bf16>(layer.projected_stride(), 100 + position, 1.5F);
+      std::vector<double> expected;
+      layer.advance(state, token.data(), expected);
+      EXPECT_LT(relative_error(decode(token, position, 0), expected), kDecodeTolerance.output) << "at " << position;
+    }
+  }
+}
+
 TEST_F(DeltaRuleTest, DecodeOfOnlyDeadRowsWritesNothing) {
   for (const int rows : {2, 100}) Scenario(Phase::kDecode, {2}, std::vector<RowPlan>(rows, {0, 0, 0})).expect_matches();
 }

@@ -109,8 +109,9 @@ struct Mixer : MixerShape {
   std::vector<float> norm_weight = random_vector<float>(kHeadSize, 6, 0.5F, 1);
   float epsilon = 1e-5F;
 
-  int gate_column() const { return convolved + kHeadSize; }
-  int beta_column() const { return gate_column() + (low_rank ? kHeadSize : channels); }
+  int gate_column() const { return convolved; }
+  int decay_column() const { return gate_column() + (low_rank ? kHeadSize : channels); }
+  int beta_column() const { return decay_column() + kHeadSize; }
   int projected_stride() const { return round_up(beta_column() + heads, 8); }
 
   State zero_state() const {
@@ -163,8 +164,8 @@ struct Mixer : MixerShape {
                 .beta = sigmoid(widen(projected[beta_column() + head]))};
     for (int i = 0; i < kHeadSize; ++i) {
       const int channel = head * kHeadSize + i;
-      const double input = low_rank ? project(decay_up, channel, projected + convolved) + decay_bias[channel]
-                                    : widen(projected[convolved + head]) + decay_bias[head];
+      const double input = low_rank ? project(decay_up, channel, projected + decay_column()) + decay_bias[channel]
+                                    : widen(projected[decay_column() + head]) + decay_bias[head];
       token.log_decay[i] = log_decay(input, decay_log_rate[head], lower_bound);
       token.query[i] /= std::sqrt(kHeadSize);
     }
