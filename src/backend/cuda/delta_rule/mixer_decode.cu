@@ -153,7 +153,7 @@ __global__ void __maxnreg__(80) decode_single_rows(const __grid_constant__ Delta
   constexpr int kOwned = SingleRow::kOwned;
   __shared__ SingleRow::Shared source_shared;
   __shared__ Channels channels;
-  __shared__ alignas(16) float outputs[kHeadSize];
+  alignas(16) __shared__ float outputs[kHeadSize];
   __shared__ Barrier delivered;
   let_next_kernel_start();
   const int warp = uniform_warp_index();
