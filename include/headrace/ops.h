@@ -7,11 +7,13 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 struct CUstream_st;
 
@@ -71,7 +73,7 @@ struct States {
 
   // With a ring, a slot holds a checkpoint and records of later tokens. A row continues from its position, which may
   // lie anywhere within the tokens of the slot's last decode(): the tokens after it are rolled back.
-  Tensor ring;       // Optional: [slots, ring_bytes(HV)] uint8. Zeros put the checkpoint at position 0.
+  Tensor ring;       // Optional: [slots, ring_bytes(HV)] uint8. Each slot's starts as new_ring(HV).
   Tensor positions;  // With a ring: [rows].
 
   bool disable_state_update = false;
@@ -100,6 +102,10 @@ int64_t prefill_workspace_bytes(const Tokens& tokens, const States& states, cons
 // Writes each row's state at its position as the checkpoint, which the caller can then read.
 void flush(const States& states, Stream stream = nullptr);
 int64_t ring_bytes(int64_t value_heads);
+
+// The bytes to copy into a slot's ring, at first and whenever the caller stores a state in the slot. The slot's next
+// row then starts from that state, at any position.
+std::vector<std::byte> new_ring(int64_t value_heads);
 
 }  // namespace headrace::ops
 

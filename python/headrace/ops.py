@@ -13,12 +13,13 @@ With B x T tokens, H key heads and HV value heads, and K = V = 128:
 The functions that advance a state return `(output, initial_state)`. docs/ops.md has the whole contract.
 """
 
+from numbers import Integral
 from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
-from headrace.ops_library import Call, Scalars, ring_bytes
+from headrace.ops_library import HEAD_SIZE, Call, Scalars, check_tensor, fill_new_rings, ring_bytes
 
 __all__ = [
     "gated_delta_rule_decode_pretranspose",
@@ -27,6 +28,7 @@ __all__ = [
     "kda_decode",
     "kda_prefill",
     "make_ring",
+    "reset_ring",
     "ring_decode",
     "ring_flush",
 ]
@@ -79,6 +81,8 @@ def gated_delta_rule_decode_pretranspose(
             raise ValueError("initial_state: is required with initial_state_indices or output_state_indices")
         if isinstance(state, Tensor) and isinstance(q, Tensor) and q.dim() == 4 and state.shape[:1] != q.shape[:1]:
             raise ValueError(f"state: expected one for each row of q {list(q.shape)}, got {list(state.shape)}")
+    elif state is not None:
+        raise ValueError("state: must be None with initial_state")
     elif initial_state_indices is None:
         raise ValueError("initial_state_indices: is required with initial_state")
     pool = state if initial_state is None else initial_state
@@ -145,9 +149,23 @@ def kda_decode(
 
 
 def make_ring(initial_state: Tensor) -> Tensor:
-    """A ring for each slot of a pool, which puts every slot's state at position 0."""
+    """A ring for each slot of a pool. A slot's first row starts from the state that it holds, at any position."""
+    check_tensor("initial_state", initial_state)
+    if initial_state.shape[2:] != (HEAD_SIZE, HEAD_SIZE):
+        raise ValueError(f"initial_state: expected shape [slots, heads, 128, 128], got {list(initial_state.shape)}")
     slots, heads = initial_state.shape[:2]
-    return initial_state.new_zeros(slots, ring_bytes(heads), dtype=torch.uint8)
+    return fill_new_rings(initial_state.new_empty(slots, ring_bytes(heads), dtype=torch.uint8))
+
+
+def reset_ring(ring: Tensor, slot: int) -> None:
+    """Makes one slot's ring new again. Call it whenever you store a state in the slot yourself, zeros included."""
+    check_tensor("ring", ring)
+    head_bytes = ring_bytes(1)
+    if ring.dtype != torch.uint8 or ring.dim() != 2 or ring.shape[1] < head_bytes or ring.stride(1) != 1:
+        raise ValueError(f"ring: expected one like make_ring's, got {ring.dtype} of shape {list(ring.shape)}")
+    if not isinstance(slot, Integral) or not 0 <= slot < len(ring):
+        raise ValueError(f"slot: expected an integer from 0 to {len(ring) - 1}, got {slot!r}")
+    fill_new_rings(ring[int(slot), : ring.shape[1] // head_bytes * head_bytes])
 
 
 def ring_decode(

@@ -20,6 +20,8 @@ _DECODE, _PREFILL, _PREFILL_WORKSPACE_BYTES, _FLUSH = range(4)
 _INVALID_ARGUMENT = -1
 _CPU = -1
 _MAX_RANK = 5
+HEAD_SIZE = 128
+_RING_HEADER_FLOATS, _RECORD_FLOATS = 32, 3 * HEAD_SIZE
 _TYPES = {
     dtype: code
     for code, dtype in enumerate(
@@ -43,11 +45,23 @@ def ring_bytes(value_heads: int) -> int:
     return int(_library.headrace_python_ring_bytes(value_heads))
 
 
-def _describe(name: str, tensor: Any) -> bytes:
+def fill_new_rings(rings: Tensor) -> Tensor:
+    """Gives contiguous rings records that change nothing. It copies nothing from the host, so a graph can hold it."""
+    heads = rings.zero_().view(-1, ring_bytes(1)).view(torch.float32)
+    records = heads[:, _RING_HEADER_FLOATS:].unflatten(1, (-1, _RECORD_FLOATS))
+    records[..., :HEAD_SIZE].fill_(1)  # The decays.
+    return rings
+
+
+def check_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name}: is on {tensor.device}, and only cpu and cuda are supported")
+
+
+def _describe(name: str, tensor: Any) -> bytes:
+    check_tensor(name, tensor)
     shape = tensor.shape
     try:
         place = tensor.data_ptr(), _TYPES[tensor.dtype], tensor.get_device()

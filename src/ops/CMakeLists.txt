@@ -1,5 +1,5 @@
 # The library that other engines call: lib/libheadrace_ops.so, include/headrace, a CMake package and a Python module.
-add_library(headrace_ops SHARED argument.cc gpu.cc lower.cc ops.cc python.cc)
+add_library(headrace_ops SHARED argument.cc gpu.cc lower.cc ops.cc python.cc ring.cc)
 target_include_directories(headrace_ops PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_compile_features(headrace_ops INTERFACE cxx_std_17)

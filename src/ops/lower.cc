@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "ops/argument.h"
+#include "ops/ring.h"
 
 namespace headrace::ops {
 namespace {
@@ -80,7 +81,6 @@ void lower_bias(const Argument& bias, int heads, int device, delta_rule::Decay& 
   } else {
     bias.of_shape({decay.per_channel ? heads * kHeadSize : heads});
   }
-  if (decay.per_channel) bias.aligned(vector_alignment(device));
   decay.bias = bias.contiguous_from(0)->data;
   decay.bias_type = kernel_type(bias->type);
 }
@@ -200,12 +200,47 @@ void lower_slots(const States& states, delta_rule::Batch& batch) {
   }
 }
 
+// Without indices, each row takes the slot of its own number.
+Extent slots_for(const delta_rule::Batch& batch) { return at_least(batch.read ? 0 : batch.rows); }
+
 delta_rule::Operation lower_operation(const Tokens& tokens, const States& states) {
   delta_rule::Operation operation = lower_tokens(tokens, pool_device(states));
   lower_slots(states, operation.batch);
-  const bool slot_for_each_row = states.initial_state_indices.type == Type::kAbsent;
-  operation.pool = lower_pool(states, at_least(slot_for_each_row ? operation.batch.rows : 0), operation.heads);
+  operation.pool = lower_pool(states, slots_for(operation.batch), operation.heads);
   return operation;
+}
+
+// Only on the CPU, like check_ascending().
+void check_rings(const delta_rule::Operation& operation, int device) {
+  if (device == kCpu && operation.pool.rings != nullptr) check_positions(operation);
+}
+
+// Likewise. A snapshot that goes to no slot is padding, and may end anywhere.
+void check_within_rows(const Argument& ends, const delta_rule::Snapshots& snapshots,
+                       const delta_rule::Operation& operation) {
+  if (ends->device != kCpu) return;
+  const delta_rule::Batch& batch = operation.batch;
+  const int64_t first = batch.starts ? batch.starts[0] : 0;
+  const int64_t last = batch.starts ? batch.starts[batch.rows] : batch.tokens;
+  for (int i = 0; i < snapshots.count; ++i) {
+    const int64_t end = snapshots.ends[i];
+    if (operation.pool.at(snapshots.slots[i]) && (end <= first || end > last)) {
+      ends.refuse(
+          fmt::format("must follow a row's token, within {} to {}, got {} at index {}", first + 1, last, end, i));
+    }
+  }
+}
+
+delta_rule::Snapshots lower_snapshots(const Snapshots& snapshots, const delta_rule::Operation& operation, int device) {
+  const Argument ends("snapshot_ends", snapshots.snapshot_ends);
+  const Argument slots("snapshot_indices", snapshots.snapshot_indices);
+  if (!ends && !slots) return {};
+  delta_rule::Snapshots lowered{.ends = lower_indices(ends.beside_pool(device), {{0, kMaxRows}}, device)};
+  lowered.count = static_cast<int>(ends->shape[0]);
+  lowered.slots = lower_indices(slots.beside_pool(device), {lowered.count}, device);
+  check_ascending(ends, lowered.ends, operation.batch.tokens);
+  check_within_rows(ends, lowered, operation);
+  return lowered;
 }
 
 }  // namespace
@@ -233,6 +268,7 @@ Decode lower_decode(const Tokens& tokens, const States& states, const TokenState
     buffer.contiguous_from(0).aligned(vector_alignment(device));
     decode.token_states = {static_cast<int>(buffer->shape[1]), buffer->data, buffer.size_from(1)};
   }
+  check_rings(decode.operation, device);
   return decode;
 }
 
@@ -240,23 +276,19 @@ Decode lower_flush(const States& states) {
   const Argument positions("positions", states.positions);
   positions.beside_pool(pool_device(states)).of_shape({{0, kMaxRows}});
   if (states.disable_state_update) refuse("disable_state_update", "a flush must write");
-  delta_rule::Operation operation{.pool = lower_pool(states, at_least(0), {1, kMaxHeads}),
-                                  .batch = {.rows = static_cast<int>(positions->shape[0])}};
-  operation.heads = operation.key_heads = static_cast<int>(states.initial_state.shape[1]);
+  delta_rule::Operation operation{.batch = {.rows = static_cast<int>(positions->shape[0])}};
   lower_slots(states, operation.batch);
+  operation.pool = lower_pool(states, slots_for(operation.batch), {1, kMaxHeads});
+  operation.heads = operation.key_heads = static_cast<int>(states.initial_state.shape[1]);
+  check_rings(operation, states.initial_state.device);
   return {operation};
 }
 
 Prefill lower_prefill(const Tokens& tokens, const States& states, const Snapshots& snapshots) {
   Prefill prefill{lower_operation(tokens, states)};
-  const Argument ends("snapshot_ends", snapshots.snapshot_ends);
-  const Argument slots("snapshot_indices", snapshots.snapshot_indices);
-  if (!ends && !slots) return prefill;
   const int device = states.initial_state.device;
-  prefill.snapshots.ends = lower_indices(ends.beside_pool(device), {{0, kMaxRows}}, device);
-  prefill.snapshots.count = static_cast<int>(ends->shape[0]);
-  prefill.snapshots.slots = lower_indices(slots.beside_pool(device), {prefill.snapshots.count}, device);
-  check_ascending(ends, prefill.snapshots.ends, prefill.operation.batch.tokens);
+  prefill.snapshots = lower_snapshots(snapshots, prefill.operation, device);
+  check_rings(prefill.operation, device);
   return prefill;
 }
 

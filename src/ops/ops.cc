@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <mutex>
+#include <span>
 
 #include "backend/cpu/delta_rule/delta_rule.h"
 #include "backend/cpu/machine.h"
 #include "ops/argument.h"
 #include "ops/gpu.h"
 #include "ops/lower.h"
+#include "ops/ring.h"
 
 namespace headrace::ops {
 namespace {
@@ -67,5 +69,12 @@ int64_t prefill_workspace_bytes(const Tokens& tokens, const States& states, cons
 void flush(const States& states, Stream stream) { run(lower_flush(states), states.initial_state.device, stream); }
 
 int64_t ring_bytes(int64_t value_heads) { return value_heads * int64_t{sizeof(delta_rule::Ring)}; }
+
+std::vector<std::byte> new_ring(int64_t value_heads) {
+  const auto head = std::as_bytes(std::span(&neutral_ring(), 1));
+  std::vector<std::byte> bytes;
+  for (int64_t i = 0; i < value_heads; ++i) bytes.insert(bytes.end(), head.begin(), head.end());
+  return bytes;
+}
 
 }  // namespace headrace::ops

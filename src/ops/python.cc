@@ -1,11 +1,13 @@
 // What python/headrace/ops_library.py calls through ctypes. Tensors arrive by name, so that Python knows only the
-// layouts of the two structs here, and the library depends on no version of Python.
+// layouts asserted here, and the library depends on no version of Python.
+#include <cstddef>
 #include <exception>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "delta_rule/pool.h"
 #include "headrace/ops.h"
 #include "ops/argument.h"
 
@@ -28,6 +30,10 @@ struct NamedTensor {
 };
 
 static_assert(sizeof(Header) == 24 && sizeof(NamedTensor) == 136);
+
+// Python fills new rings on their device, as neutral_ring() is filled.
+static_assert(offsetof(delta_rule::Ring, records) == 32 * sizeof(float) && offsetof(delta_rule::Record, decay) == 0 &&
+              sizeof(delta_rule::Record) == 384 * sizeof(float));
 
 struct Call {
   Tokens tokens;

@@ -1,14 +1,28 @@
-// Mistakes that only a C++ caller can make. The Python tests cover the rest of the library.
+// What only a C++ caller can do, or get wrong. The Python tests cover the rest of the library.
 #include "headrace/ops.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+
+#include <vector>
 
 namespace headrace::ops {
 namespace {
 
 auto refuses(const std::string& name) {
   return testing::ThrowsMessage<InvalidArgument>(testing::StartsWith(name + ": "));
+}
+
+TEST(NewRing, KeepsAWarmStateAtAnyPosition) {
+  for (int32_t position : {0, 3, 100}) {
+    std::vector<float> pool(size_t{2} * 128 * 128, 7);
+    std::vector<std::byte> ring = new_ring(2);
+    ASSERT_EQ(std::ssize(ring), ring_bytes(2));
+    flush({.initial_state = contiguous(pool.data(), Type::kFloat32, {1, 2, 128, 128}),
+           .ring = contiguous(ring.data(), Type::kUInt8, {1, ring_bytes(2)}),
+           .positions = contiguous(&position, Type::kInt32, {1})});
+    EXPECT_THAT(pool, testing::Each(7.0F)) << position;
+  }
 }
 
 // One token on a device that no machine has, so that nothing is ever read or written.

@@ -127,7 +127,7 @@ def test_particular_mistakes(device, call, name, change):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        *[(name, shifted) for name in ("q", "a", "dt_bias", "output", "initial_state")],
+        *[(name, shifted) for name in ("q", "a", "output", "initial_state")],
         ("initial_state", lambda pool: F.pad(pool.flatten(2), (0, 1))[..., :-1].view(pool.shape)),
     ],
 )
@@ -139,6 +139,39 @@ def test_only_the_gpu_needs_alignment(device, name, change):
         assert_refused(function, changed, name)
     else:
         assert_same_bits(function(**changed)[0].clone(), function(**arguments)[0])
+
+
+def test_a_bias_needs_no_alignment(device):
+    function, arguments = valid_call("scatter", device)
+    del arguments["output_state_indices"]
+    changed = arguments | {"dt_bias": shifted(arguments["dt_bias"])}
+    assert_same_bits(function(**changed)[0].clone(), function(**arguments)[0])
+
+
+def test_a_state_beside_a_pool(device):
+    function, arguments = valid_call("pretranspose", device)
+    pool = {"initial_state": arguments["state"].clone(), "initial_state_indices": torch.arange(2, device=device)}
+    assert_refused(function, arguments | pool, "state")
+
+
+def test_a_flush_of_more_rows_than_slots(device):
+    pool = torch.randn(2, 1, 128, 128, device=device)
+    ring = {"ring": ops.make_ring(pool), "positions": torch.zeros(3, dtype=torch.int32, device=device)}
+    assert_refused(ops.ring_flush, {"initial_state": pool, "initial_state_indices": None, **ring}, "initial_state")
+
+
+@pytest.mark.parametrize("pool", [None, torch.zeros(4), torch.zeros(4, 128, 128), torch.zeros(4, 1, 64, 64)])
+def test_a_ring_for_what_is_no_pool(pool):
+    assert_refused(ops.make_ring, {"initial_state": pool}, "initial_state")
+
+
+def test_wrong_resets(device):
+    pool = torch.randn(2, 1, 128, 128, device=device)
+    ring = ops.make_ring(pool).random_(256)
+    for slot in -1, 2, 0.5, None:
+        assert_refused(ops.reset_ring, {"ring": ring, "slot": slot}, "slot")
+    for wrong in None, pool, ring[0], ring[:, :16]:
+        assert_refused(ops.reset_ring, {"ring": wrong, "slot": 0}, "ring")
 
 
 def test_arguments_that_exclude_each_other(device):
@@ -161,3 +194,24 @@ def test_more_tokens_than_a_ring_holds(device):
 def test_the_cpu_also_reads_offsets(name, values):
     function, arguments = valid_call("prefill", "cpu")
     assert_refused(function, arguments | {name: torch.tensor(values)}, name)
+
+
+@pytest.mark.parametrize(("starts", "ends"), [([0, 2, 4], [0, 3]), ([0, 2, 3], [1, 4]), ([1, 2, 4], [1, 3])])
+def test_the_cpu_refuses_a_snapshot_outside_the_rows_unless_it_is_padding(starts, ends):
+    function, arguments = valid_call("prefill", "cpu")
+    arguments |= {"cu_seqlens": torch.tensor(starts), "snapshot_ends": torch.tensor(ends)}
+    assert_refused(function, arguments, "snapshot_ends")
+    function(**arguments | {"snapshot_indices": torch.tensor([-1, -1])})
+
+
+@pytest.mark.parametrize("position", [-1, 1, 49, 59, 2**32 + 50])
+def test_the_cpu_refuses_a_position_outside_the_ring(position):
+    case = Case.random("cpu", "channel", 2, 4)
+    pool = case.pool(2)
+    ring = ops.make_ring(pool)
+    case.ring_decode(pool, None, ring=ring, positions=[50, 50])
+    wrong = {"ring": ring, "positions": torch.tensor([54, position])}
+    for function in ops.ring_decode, ops.kda_prefill:
+        assert_refused(function, case.arguments(pool, None) | wrong, "positions")
+    assert_refused(ops.ring_flush, {"initial_state": pool, "initial_state_indices": None, **wrong}, "positions")
+    case.ring_decode(pool, [0, -1], **wrong)  # A skipped row's position is padding.

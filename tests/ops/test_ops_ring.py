@@ -67,7 +67,7 @@ def test_prefill_forks_and_snapshots_continue_through_the_ring(device, gate):
     case = Case.random(device, gate, 1, 90, 1, 2)
     pool = case.pool(3)
     start, ring = pool[[0]], ops.make_ring(pool).random_(256)
-    ring[0] = 0
+    ops.reset_ring(ring, 0)
 
     def check(output, first, end):
         assert_outputs(output, case[:, :end].reference(start)[0][:, first:], chunked=True)
@@ -82,8 +82,57 @@ def test_prefill_forks_and_snapshots_continue_through_the_ring(device, gate):
     check(case[:, 83:].ring_decode(pool, [0], ring=ring, positions=[83]), 83, 90)
 
 
-def test_wrong_positions_and_rings_stay_within_their_slots(device):
-    case = Case.random(device, "channel", 3, 8)
+def assert_continues(case, pool, ring, positions):
+    """From the states that the pool holds, a token at a time, as plain decoding does."""
+    plain = pool.clone()
+    for token in range(case.q.shape[1]):
+        step = case[:, token : token + 1]
+        assert_same_bits(step.ring_decode(pool, None, ring=ring, positions=positions + token), step.decode(plain, None))
+    ops.ring_flush(pool, None, ring=ring, positions=positions + case.q.shape[1])
+    assert_same_bits(pool, plain)
+
+
+@pytest.mark.parametrize("gate", ["channel", "head"])
+def test_a_new_ring_continues_a_warm_pool_from_any_position(device, gate):
+    case = Case.random(device, gate, 6, 11)
+    pool = case.pool(6)
+    assert_continues(case, pool, ops.make_ring(pool), case.indices([0, 3, 8, 9, 100, 2**30]))
+
+
+def test_prefill_through_a_new_ring_starts_at_any_position(device):
+    case = Case.random(device, "channel", 2, 20)
+    pool = case.pool(2)
+    outputs, states = case.reference(pool)
+    assert_outputs(case.prefill(pool, None, ring=ops.make_ring(pool), positions=[3, 100]), outputs, chunked=True)
+    assert_states(pool, states, chunked=True)
+
+
+@pytest.mark.parametrize("position", [0, 3, 52, 100])
+def test_a_reset_slot_forgets_its_last_sequence_and_no_other_does(device, position):
+    case = Case.random(device, "channel", 2, 11)
+    pool = case.pool(2)
+    ring = ops.make_ring(pool)
+    Case.random(device, "channel", 2, 4).ring_decode(pool, None, ring=ring, positions=[50, 50])
+    neighbour = ring[1].clone()
+    pool[0].normal_()
+    ops.reset_ring(ring, 0)
+    assert_continues(case[:1], pool[:1], ring, case.indices([position]))
+    assert_same_bits(ring[1], neighbour)
+
+
+def test_prefill_without_an_initial_state_reuses_a_slot(device):
+    case = Case.random(device, "channel", 1, 24)
+    pool = case.pool(1)
+    ring = ops.make_ring(pool)
+    case[:, :4].ring_decode(pool, None, ring=ring, positions=[50])
+    case[:, :20].prefill(pool, None, ring=ring, positions=[0], has_initial_state=case.indices([False], torch.bool))
+    assert_states(pool, case[:, :20].reference(torch.zeros_like(pool))[1], chunked=True)
+    assert_continues(case[:, 20:], pool, ring, case.indices([20]))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_wrong_positions_and_rings_stay_within_their_slots():
+    case = Case.random("cuda", "channel", 3, 8)
     pool = case.pool(7)
     ring = ops.make_ring(pool).random_(256)
     before = pool[::2].clone(), ring[::2].clone()
