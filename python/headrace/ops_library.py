@@ -48,7 +48,7 @@ def ring_bytes(value_heads: int) -> int:
 def fill_new_rings(rings: Tensor) -> Tensor:
     """Gives contiguous rings records that change nothing. It copies nothing from the host, so a graph can hold it."""
     heads = rings.zero_().view(-1, ring_bytes(1)).view(torch.float32)
-    records = heads[:, _RING_HEADER_FLOATS:].unflatten(1, (-1, _RECORD_FLOATS))
+    records = torch.unflatten(heads[:, _RING_HEADER_FLOATS:], 1, (-1, _RECORD_FLOATS))
     records[..., :HEAD_SIZE].fill_(1)  # The decays.
     return rings
 
