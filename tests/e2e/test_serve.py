@@ -60,7 +60,7 @@ def test_help_and_version(model):
         "--max-model-len 1.5",
         "--max-model-len 32q",
         "--max-model-len nan",
-        "--max-num-seqs 65537",
+        "--max-num-seqs 4097",
         "--max-num-batched-tokens 99999999999",
         "--max-num-batched-tokens -5",
         "--gpu-memory-utilization 90",
