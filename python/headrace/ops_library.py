@@ -20,6 +20,8 @@ _DECODE, _PREFILL, _PREFILL_WORKSPACE_BYTES, _FLUSH = range(4)
 _INVALID_ARGUMENT = -1
 _CPU = -1
 _MAX_RANK = 5
+HEAD_SIZE = 128
+_RING_HEADER_FLOATS, _RECORD_FLOATS = 32, 3 * HEAD_SIZE
 _TYPES = {
     dtype: code
     for code, dtype in enumerate(
@@ -31,22 +33,35 @@ _HEADER = struct.Struct("PffB?????h")
 _TENSORS = [struct.Struct("32sPBii" + f"{rank}q{8 * (_MAX_RANK - rank)}x" * 2) for rank in range(_MAX_RANK + 1)]
 
 
-class Options(NamedTuple):
+class Scalars(NamedTuple):
     scale: float | None = None
     use_qk_l2norm: bool = True
     beta_is_logit: bool = True
     lower_bound: float | None = None
+    disable_state_update: bool = False
 
 
 def ring_bytes(value_heads: int) -> int:
     return int(_library.headrace_python_ring_bytes(value_heads))
 
 
-def _describe(name: str, tensor: Any) -> bytes:
+def fill_new_rings(rings: Tensor) -> Tensor:
+    """Gives contiguous rings records that change nothing. It copies nothing from the host, so a graph can hold it."""
+    heads = rings.zero_().view(-1, ring_bytes(1)).view(torch.float32)
+    records = torch.unflatten(heads[:, _RING_HEADER_FLOATS:], 1, (-1, _RECORD_FLOATS))
+    records[..., :HEAD_SIZE].fill_(1)  # The decays.
+    return rings
+
+
+def check_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name}: is on {tensor.device}, and only cpu and cuda are supported")
+
+
+def _describe(name: str, tensor: Any) -> bytes:
+    check_tensor(name, tensor)
     shape = tensor.shape
     try:
         place = tensor.data_ptr(), _TYPES[tensor.dtype], tensor.get_device()
@@ -58,10 +73,10 @@ def _describe(name: str, tensor: Any) -> bytes:
 class Call:
     """Collects the arguments of one call, whose tensors the caller keeps alive."""
 
-    def __init__(self, pool: Any, read: Tensor | None, write: Tensor | None, disable_state_update: bool) -> None:
+    def __init__(self, pool: Any, read: Tensor | None, write: Tensor | None, scalars: Scalars) -> None:
         self._described = [_describe("initial_state", pool)]
         self._pool: Tensor = pool
-        self._read_only = disable_state_update
+        self._scalars = scalars
         self.add(initial_state_indices=read, output_state_indices=write)
 
     def add(self, **tensors: Tensor | None) -> None:
@@ -87,29 +102,29 @@ class Call:
         self._output = v.new_zeros(v.shape) if output is None else output
         self.add(b=b, A_log=A_log, dt_bias=dt_bias, cu_seqlens=cu_seqlens, output=self._output)
 
-    def decode(self, options: Options) -> tuple[Tensor, Tensor]:
-        self._run(_DECODE, options)
+    def decode(self) -> tuple[Tensor, Tensor]:
+        self._run(_DECODE)
         return self._output, self._pool
 
-    def prefill(self, options: Options) -> tuple[Tensor, Tensor]:
+    def prefill(self) -> tuple[Tensor, Tensor]:
         # PyTorch's allocator orders the reuse of this memory on the current stream.
-        workspace = self._pool.new_empty(self._run(_PREFILL_WORKSPACE_BYTES, options), dtype=torch.uint8)
+        workspace = self._pool.new_empty(self._run(_PREFILL_WORKSPACE_BYTES), dtype=torch.uint8)
         self.add(workspace=workspace)
-        self._run(_PREFILL, options)
+        self._run(_PREFILL)
         return self._output, self._pool
 
     def flush(self) -> None:
-        self._run(_FLUSH, Options())
+        self._run(_FLUSH)
 
-    def _run(self, function: int, options: Options) -> int:
-        scale, use_qk_l2norm, beta_is_logit, lower_bound = options
+    def _run(self, function: int) -> int:
+        scale, use_qk_l2norm, beta_is_logit, lower_bound, read_only = self._scalars
         for name, number in ("scale", scale), ("lower_bound", lower_bound):
             if number is not None and not isinstance(number, Real):
                 raise ValueError(f"{name}: expected a number, got {type(number).__name__}")
         device = self._pool.get_device()
         # torch.cuda.current_stream() takes as long as a launch.
         stream = 0 if device == _CPU else torch._C._cuda_getCurrentRawStream(device)
-        flags = scale is not None, lower_bound is not None, use_qk_l2norm, beta_is_logit, self._read_only
+        flags = scale is not None, lower_bound is not None, use_qk_l2norm, beta_is_logit, read_only
         header = _HEADER.pack(stream, scale or 0, lower_bound or 0, function, *flags, len(self._described))
         result: int = _library.headrace_python_call(header + b"".join(self._described))
         if result < 0:

@@ -106,8 +106,7 @@ class OperandBlock {
  public:
   __device__ uint4& at(int row, int piece) { return pieces_[row][piece ^ (row / 2)]; }
 
-  // Describes the operand that starts here. Its next 8 rows are the next block, and its rows go on `stride` bytes
-  // later.
+  // For the operand that starts here. The next block has its next 8 rows, which go on `stride` bytes later.
   __device__ uint64_t describe(uint32_t stride) const {
     constexpr uint64_t kSwizzle64 = uint64_t{2} << 62;
     return (shared_address(this) & 0x3FFFF) >> 4 | stride >> 4 << 16 | sizeof(OperandBlock) >> 4 << 32 | kSwizzle64;
@@ -133,7 +132,7 @@ __device__ inline void warpgroup_commit() { asm volatile("wgmma.commit_group.syn
 __device__ inline void warpgroup_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 #define HEADRACE_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define HEADRACE_FOUR_TILES(i) HEADRACE_TILE(i), HEADRACE_TILE(i + 1), HEADRACE_TILE(i + 2), HEADRACE_TILE(i + 3)
+#define HEADRACE_FOUR_TILES(i) HEADRACE_TILE(i), HEADRACE_TILE((i) + 1), HEADRACE_TILE((i) + 2), HEADRACE_TILE((i) + 3)
 
 // d[64 x 32] += a[64 x 16] b[16 x 32], where the rows of b's blocks run along K.
 __device__ inline void warpgroup_mma(float (&d)[4][4], const uint32_t (&a)[4], uint64_t b) {

@@ -1,6 +1,5 @@
 // The engine's decoding: convolution, gates, the recurrence through the ring, and the gated norm, in one kernel.
-// Everything but the token itself is loaded, and pending records are replayed, before the kernel that makes the token
-// has ended.
+// Everything but the token itself is requested before the kernel that makes the token has ended.
 #include "backend/cuda/delta_rule/mixer.cuh"
 #include "backend/cuda/delta_rule/state_source.cuh"
 
@@ -97,8 +96,9 @@ class ChannelMaker {
     window_of(args_, row.to, row.position)[column_] = inputs_[kEarlierTokens];
     if (row.from.state == row.to.state) return;
 #pragma unroll
-    for (int i = 0; i < kEarlierTokens; ++i)
+    for (int i = 0; i < kEarlierTokens; ++i) {
       window_of(args_, row.to, row.position - kEarlierTokens + i)[column_] = inputs_[i];
+    }
   }
 
  private:
@@ -148,13 +148,12 @@ __device__ void store_gated_norm(const float* outputs, const Channels& channels,
                                          pack_bf16(x.z * gate.z * scale, x.w * gate.w * scale)};
 }
 
-// For latency. The blocks are small enough to start beside the kernel before them, and exchange their outputs for the
-// norm.
+// For latency. The blocks are small enough to start beside the kernel before them. They exchange outputs for the norm.
 __global__ void __maxnreg__(80) decode_single_rows(const __grid_constant__ DeltaRuleArgs args, Rows rows) {
   constexpr int kOwned = SingleRow::kOwned;
   __shared__ SingleRow::Shared source_shared;
   __shared__ Channels channels;
-  __shared__ alignas(16) float outputs[kHeadSize];
+  alignas(16) __shared__ float outputs[kHeadSize];
   __shared__ Barrier delivered;
   let_next_kernel_start();
   const int warp = uniform_warp_index();
@@ -169,18 +168,19 @@ __global__ void __maxnreg__(80) decode_single_rows(const __grid_constant__ Delta
   SingleRow source(source_shared, rows.count, page_layout(), [&](int i) { return mixer_row(args, rows, i); }, state);
   const HeadRow& row = source.row(0);
   maker.load_window(row);
-  source.take(0, state);
   wait_for_earlier_kernels();
   if (!row.live) return;
 
   maker.load_token(args.projected[blockIdx.y]);
+  source.take(0, state);  // While the token is on its way. Beside busy kernels, the state may still be too.
   Record* record = has_state ? row.begin(state, page_layout(), head) : nullptr;
   maker.make(channels);
   __syncthreads();
   if (has_state) {
     const float output = state.step(channels.token, channels.scalars(), record);
-    if (state.copy_index() < SingleRow::kCluster)
+    if (state.copy_index() < SingleRow::kCluster) {
       send(state.copy_index(), outputs[state.own_value()], output, delivered);
+    }
   }
   maker.store_window(row);
   if (warp == SingleRow::kStateThreads / kWarpSize) {
