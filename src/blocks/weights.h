@@ -14,8 +14,8 @@
 
 namespace headrace {
 
-// A quantised value is its code times its scale. A product with either kind of FP8 rounds its input to E4M3 too, with a
-// scale for each token and kScaleBlock channels. A product with a 4-bit format takes its input as it is.
+// A quantised value is its code times its scale. A product with either kind of FP8 may round its input to E4M3 too,
+// with a scale for each token and kScaleBlock channels. A product with a 4-bit format takes its input as it is.
 enum class WeightFormat : uint8_t {
   kFloat32,
   kBFloat16,
