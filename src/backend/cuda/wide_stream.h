@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "backend/cuda/residual_stream.h"
 #include "backend/cuda/wide/wide.h"
 
@@ -31,7 +29,11 @@ class WideStream final : public ResidualStream {
 
  private:
   // What the workspace holds serves one call only.
-  wide::Stream take() { return std::exchange(stream_, {stream_.residual, stream_.hidden, stream_.norm}); }
+  wide::Stream take() {
+    const wide::Stream taken = stream_;
+    stream_.normalized.reset();
+    return taken;
+  }
 
   wide::Stream stream_;
   wide::Context context_;
