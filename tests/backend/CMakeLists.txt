@@ -8,3 +8,4 @@ target_compile_definitions(backend_test PRIVATE HEADRACE_CUDA=$<BOOL:${HEADRACE_
 if(HEADRACE_CUDA)
   target_link_libraries(backend_test PRIVATE CUDA::cudart_static)
 endif()
+set_tests_properties(backend_test PROPERTIES RUN_SERIAL ON)  # One case watches the whole card's free memory.
