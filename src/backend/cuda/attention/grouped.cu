@@ -112,6 +112,7 @@ struct CachedHeads {
   static constexpr int kKeys = kDecodeKeys;
   static constexpr int kWarpgroups = 1;
   static constexpr int kStages = 512 / kSize;
+  static constexpr bool kMayGate = true;
   static constexpr bool kPacked = false;
 
   struct Stage {

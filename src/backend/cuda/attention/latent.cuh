@@ -15,31 +15,29 @@ inline constexpr int kRotaryPairs = kSharedKeySize / 2;
 
 size_t latent_decode_workspace_bytes(int heads, const StepLimits& limits);
 
-// The channels of a key or a query that RoPE may turn, held by a warp. Each lane has one pair.
+// The channels of a key or a query that RoPE may turn, held by a warp. Each lane has two neighbours.
 class RotaryPart {
  public:
-  static_assert(kRotaryPairs == kWarpSize);
+  static_assert(kSharedKeySize == 2 * kWarpSize);
 
   RotaryPart() = default;
-  __device__ explicit RotaryPart(const bf16* from) : x_(from[lane_index()]), y_(from[kRotaryPairs + lane_index()]) {}
+  __device__ explicit RotaryPart(const bf16* from) : word_(reinterpret_cast<const uint32_t*>(from)[lane_index()]) {}
 
   __device__ void rotate(const float* frequencies, int position) {
-    if (frequencies == nullptr) return;
-    float x = x_;
-    float y = y_;
-    Rotation::at(position, frequencies[lane_index()]).apply(x, y);
-    x_ = x;
-    y_ = y;
+    constexpr int kHalfWarp = kWarpSize / 2;
+    float2 mine = unpack_bf16(word_);
+    float2 partners = unpack_bf16(__shfl_xor_sync(kAllLanes, word_, kHalfWarp));
+    const int pair = 2 * (lane_index() % kHalfWarp);
+    const int turn = lane_index() < kHalfWarp ? position : -position;  // Exchanging a pair's roles reverses the angle.
+    Rotation::at(turn, frequencies[pair]).apply(mine.x, partners.x);
+    Rotation::at(turn, frequencies[pair + 1]).apply(mine.y, partners.y);
+    word_ = pack_bf16(mine.x, mine.y);
   }
 
-  __device__ void store(bf16* to) const {
-    to[lane_index()] = x_;
-    to[kRotaryPairs + lane_index()] = y_;
-  }
+  __device__ void store(bf16* to) const { reinterpret_cast<uint32_t*>(to)[lane_index()] = word_; }
 
  private:
-  bf16 x_{};
-  bf16 y_{};
+  uint32_t word_ = 0;
 };
 
 // One token's c | r, held by a warp.
@@ -52,14 +50,14 @@ class Latent {
   __device__ explicit Latent(const bf16* from)
       : pieces_{load_piece(from + column(0)), load_piece(from + column(1))}, shared_key_(from + kLatentSize) {}
 
-  // Turns a token as it was projected into what is cached.
-  __device__ void prepare(const Normalizer& norm, const float* frequencies, int position) {
+  __device__ void normalize(const Normalizer& norm) {
     Floats latent[] = {Floats::of(pieces_[0]), Floats::of(pieces_[1])};
     norm.apply(latent);
     pieces_[0] = latent[0].rounded();
     pieces_[1] = latent[1].rounded();
-    shared_key_.rotate(frequencies, position);
   }
+
+  __device__ void rotate(const float* frequencies, int position) { shared_key_.rotate(frequencies, position); }
 
   __device__ void store(bf16* to) const {
     store_piece(to + column(0), pieces_[0]);

@@ -112,6 +112,7 @@ class WarpWeights {
 
 // Each of a head's warps computes 32 columns of its absorbed queries. Of every 16 rows it also takes one, and rotates
 // the part of that query that meets r.
+template <bool kRotates>
 __device__ void absorb(const LatentAttentionArgs& args, const Rows& rows, int head, int warp, PerToken<bf16> absorbed) {
   static_assert(kBlocksPerHead * kWarps == kMmaRows);
   const int first_column = warp * WarpWeights::kOutputs;
@@ -123,7 +124,7 @@ __device__ void absorb(const LatentAttentionArgs& args, const Rows& rows, int he
     const PerToken<const bf16> queries{args.queries[first] + head * kQuerySize, args.queries.stride};
     const PerToken<bf16> to{absorbed[first] + head * kCachedValues, absorbed.stride};
     RotaryPart rotary = warp < count ? RotaryPart(queries[warp] + kHeadSize) : RotaryPart();
-    const int position = warp < count ? rows.rows[first + warp].position : 0;
+    const int position = kRotates && warp < count ? rows.rows[first + warp].position : 0;
     Floats products[2];
     weights.multiply(queries, count, products);
 #pragma unroll
@@ -132,12 +133,13 @@ __device__ void absorb(const LatentAttentionArgs& args, const Rows& rows, int he
       if (row < count) store_piece(to[row] + first_column + WarpWeights::column(), products[half].rounded());
     }
     if (warp >= count) continue;
-    rotary.rotate(args.frequencies, position);
+    if constexpr (kRotates) rotary.rotate(args.frequencies, position);
     rotary.store(to[warp] + kLatentSize);
   }
 }
 
 // A warp appends a row's new latent.
+template <bool kRotates>
 __device__ void append(const LatentAttentionArgs& args, const Rows& rows, int index) {
   if (index >= rows.count || rows.rows[index].token_count == 0) return;
   const DeviceRow& row = rows.rows[index];
@@ -145,23 +147,26 @@ __device__ void append(const LatentAttentionArgs& args, const Rows& rows, int in
   bf16* to = cached_token(args.cache, rows.pages + row.kv_pages, row.position, kCachedValues);
   wait_for_earlier_kernels();
   Latent latent(args.compressed[index]);
-  latent.prepare(norm, args.frequencies, row.position);
+  latent.normalize(norm);
+  if constexpr (kRotates) latent.rotate(args.frequencies, row.position);
   latent.store(to);
 }
 
+template <bool kRotates>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     absorb_and_append_kernel(const LatentAttentionArgs args, const Rows rows, const PerToken<bf16> absorbed) {
   let_next_kernel_start();
   const int block = static_cast<int>(blockIdx.x);
   const int appending_block = block - args.heads * kBlocksPerHead;
   if (appending_block < 0) {
-    absorb(args, rows, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
+    absorb<kRotates>(args, rows, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
   } else {
-    append(args, rows, (appending_block * gridDim.y + blockIdx.y) * kWarps + warp_index());
+    append<kRotates>(args, rows, (appending_block * gridDim.y + blockIdx.y) * kWarps + warp_index());
   }
 }
 
 // A block computes half of one head's output. Each warp takes a quarter of the latent, and the block sums the quarters.
+template <bool kGates>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     expand_kernel(const LatentAttentionArgs args, const Rows rows, const PerToken<const bf16> latents) {
   constexpr int kQuarters = kLatentSize / WarpWeights::kInputs;
@@ -178,13 +183,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int summed_row = static_cast<int>(threadIdx.x / kRowPieces);
   const int summed_piece = static_cast<int>(threadIdx.x % kRowPieces);
   const int column = head * kHeadSize + block_output + summed_piece * kPieceValues;
-  const bool has_gate = args.gates.data != nullptr;
   wait_for_earlier_kernels();
 
   for (int first = blockIdx.y * kMmaRows; first < rows.count; first += gridDim.y * kMmaRows) {
     const int count = min(rows.count - first, kMmaRows);
     const bool sums = summed_row < count && rows.rows[first + summed_row].token_count > 0;
-    const uint4 gate = has_gate && summed_row < count ? load_piece(args.gates[first + summed_row] + column) : uint4{};
+    const uint4 gate = kGates && summed_row < count ? load_piece(args.gates[first + summed_row] + column) : uint4{};
     Floats products[2];
     weights.multiply({latents[first] + head * kLatentSize + first_input, latents.stride}, count, products);
     __syncthreads();
@@ -198,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Floats sum{};
 #pragma unroll
     for (const auto& part : quarters) sum.add(part[summed_row][summed_piece]);
-    store_piece(args.out[first + summed_row] + column, has_gate ? gated(sum.rounded(), gate) : sum.rounded());
+    store_piece(args.out[first + summed_row] + column, kGates ? gated(sum.rounded(), gate) : sum.rounded());
   }
 }
 
@@ -260,11 +264,13 @@ void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, 
   const Workspace workspace(carver, args.heads, rows.count);
   const CachedLatents cache{{args.cache, kCachedValues}, args.cache.arena.page_tokens};
 
-  launch(absorb_and_append_kernel, {product_grid(args.heads, rows.count, ceil_div(rows.count, kWarps)), kThreads},
-         stream, args, rows, workspace.latents);
+  launch(args.frequencies != nullptr ? absorb_and_append_kernel<true> : absorb_and_append_kernel<false>,
+         {product_grid(args.heads, rows.count, ceil_div(rows.count, kWarps)), kThreads}, stream, args, rows,
+         workspace.latents);
   launch_decode(cache, workspace.latents.data, rows, /*chunked=*/false, workspace.split, args.scale, stream);
   merge_parts(workspace.split, rows, {}, workspace.latents, stream);
-  launch(expand_kernel, {product_grid(args.heads, rows.count, 0), kThreads}, stream, args, rows, workspace.latents);
+  launch(args.gates.data != nullptr ? expand_kernel<true> : expand_kernel<false>,
+         {product_grid(args.heads, rows.count, 0), kThreads}, stream, args, rows, workspace.latents);
 }
 
 }  // namespace headrace::cuda

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kRotateThreads)
   }
 }
 
-// Packs the pass's latents, one for each warp. Those of new tokens are prepared and appended on the way.
+// Packs the pass's latents, one for each warp. Those of new tokens are normalised, rotated and appended on the way.
 __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
     gather_kernel(const LatentAttentionArgs args, const Pass pass, const Workspace workspace) {
   let_next_kernel_start();
@@ -72,18 +72,21 @@ __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
   const bool is_new = key >= row.position;
   Latent latent(is_new ? args.compressed[row.first_token + key - row.position] : cached);
   if (is_new) {
-    latent.prepare(norm, args.frequencies, key);
+    latent.normalize(norm);
+    if (args.frequencies != nullptr) latent.rotate(args.frequencies, key);
     latent.store(cached);
   }
   latent.store(workspace.latents[index]);
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.drawn_jobs = 0;
 }
 
+template <bool kGates>
 struct ExpandedLatents {
   static constexpr int kKeySize = kQuerySize;
   static constexpr int kValueSize = kHeadSize;
   static constexpr int kKeys = 128;
   static constexpr int kStages = 2;
+  static constexpr bool kMayGate = kGates;
   static constexpr bool kPacked = true;
 
   TileMap<kKeys, kHeadSize> expanded;
@@ -99,14 +102,20 @@ struct ExpandedLatents {
   }
 };
 
+template <bool kGates>
+void attend(const LatentAttentionArgs& args, const Workspace& workspace, const Pass& pass, int keys,
+            cudaStream_t stream) {
+  const ExpandedLatents<kGates> source{{workspace.expanded, keys, args.heads * 2 * kHeadSize},
+                                       {workspace.latents, keys, kCachedValues}};
+  launch_prefill(source, args.queries,
+                 {pass, args.heads, args.scale, args.gates, args.out, workspace.drawn_jobs, workspace.carried}, stream);
+}
+
 void run_pass(const LatentAttentionArgs& args, const Workspace& workspace, const Pass& pass, int keys,
               cudaStream_t stream) {
   launch(gather_kernel, {ceil_div(keys, kGatherWarps), kGatherWarps * kWarpSize}, stream, args, pass, workspace);
   wide::multiply(args.expand, workspace.latents, workspace.expanded, {.tokens = {.padded = keys}, .stream = stream});
-  const ExpandedLatents source{{workspace.expanded, keys, args.heads * 2 * kHeadSize},
-                               {workspace.latents, keys, kCachedValues}};
-  launch_prefill(source, args.queries,
-                 {pass, args.heads, args.scale, args.gates, args.out, workspace.drawn_jobs, workspace.carried}, stream);
+  (args.gates.data != nullptr ? attend<true> : attend<false>)(args, workspace, pass, keys, stream);
 }
 
 Rows some_of(const Rows& rows, int first, int count) {

@@ -4,7 +4,7 @@
 //
 // `Source` describes where keys and values are:
 //
-//   kKeySize, kValueSize, kKeys (in a tile), kStages
+//   kKeySize, kValueSize, kKeys (in a tile), kStages, kMayGate
 //   kPacked                                whether it counts keys through the pass, and not from the row's start
 //   load_keys(tile, barrier, run), load_values(tile, barrier, run)
 #pragma once
@@ -208,7 +208,7 @@ struct Prefill {
     const int token = job.first_token + query;
     const int first_column = job.head * Source::kValueSize;
     const bool exists = query >= job.blank_queries;
-    const bool has_gate = args.gates.data != nullptr;
+    const bool has_gate = Source::kMayGate && args.gates.data != nullptr;
     uint4 gates[Attention::kPieces];
 #pragma unroll
     for (int n = 0; n < Attention::kPieces; ++n) {
