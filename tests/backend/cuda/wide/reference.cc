@@ -18,20 +18,20 @@ Vector download(const float* values, size_t count) {
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-void round_block_to_fp8(std::span<float> block) {
+void round_block_to_fp8(std::span<float> block, float nudge) {
   float largest = 0;
   for (const float value : block) largest = std::max(largest, std::abs(value));
   const float scale = fp8_scale(largest);
-  for (float& value : block) value = static_cast<float>(__nv_fp8_e4m3(value * (1 / scale))) * scale;
+  for (float& value : block) value = static_cast<float>(__nv_fp8_e4m3(value * (nudge / scale))) * scale;
 }
 
-Vector round_to(WeightFormat format, Vector values) {
+Vector round_to(WeightFormat format, Vector values, float nudge = 1) {
   if (!is_fp8(format)) {
     for (float& value : values) value = bf16(value);
     return values;
   }
   for (size_t first = 0; first < values.size(); first += kScaleBlock) {
-    round_block_to_fp8({&values[first], std::min<size_t>(kScaleBlock, values.size() - first)});
+    round_block_to_fp8({&values[first], std::min<size_t>(kScaleBlock, values.size() - first)}, nudge);
   }
   return values;
 }
@@ -89,7 +89,10 @@ Vector mlp(const Mlp& mlp, const Vector& input, int group, float input_factor, I
   for (size_t i = 0; i < gated.size(); ++i) {
     gated[i] = activate(mlp.activation, input_factor * both[i], input_factor * both[both.size() / 2 + i]);
   }
-  return product(mlp.down, gated, group, inputs);
+  if (inputs == Inputs::kRounded || inputs == Inputs::kExact) return product(mlp.down, gated, group, inputs);
+  constexpr float kProductError = 1e-3F;
+  const float nudge = inputs == Inputs::kTippedUp ? 1 + kProductError : 1 - kProductError;
+  return plain_product(mlp.down, group, round_to(mlp.down.format, gated, nudge));
 }
 
 Routing route(const ExpertWeights& experts, const Vector& input, Inputs inputs) {
@@ -125,7 +128,7 @@ int group_of(const ExpertWeights& experts, int expert) {
 Vector experts(const ExpertWeights& experts, const Vector& input, Inputs inputs) {
   const Routing routing = route(experts, input, inputs);
   Vector routed_input = experts.latent ? product(experts.latent->down, input, 0, inputs) : input;
-  if (experts.latent && inputs == Inputs::kRounded) routed_input = round_to(WeightFormat::kBFloat16, routed_input);
+  if (experts.latent && inputs != Inputs::kExact) routed_input = round_to(WeightFormat::kBFloat16, routed_input);
   routed_input.resize(experts.mlps.gate_up.cols);
 
   Vector sum(experts.mlps.down.rows);

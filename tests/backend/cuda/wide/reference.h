@@ -12,7 +12,13 @@ using Vector = std::vector<float>;
 Vector normalize(const Norm& norm, Vector input);
 
 // Whether a product's input is first rounded as the matrix's format asks.
-enum class Inputs : uint8_t { kRounded, kExact };
+enum class Inputs : uint8_t {
+  kRounded,
+  kExact,
+  // As kRounded, but gated values that lie near the middle of two FP8 values all go the same way.
+  kTippedUp,
+  kTippedDown,
+};
 
 Vector product(const Matrix& matrix, const Vector& input, int group = 0, Inputs inputs = Inputs::kRounded);
 

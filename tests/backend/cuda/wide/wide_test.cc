@@ -147,6 +147,14 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
     });
   }
 
+  // In a narrow expert, one large gated value that tips can be worth more than the tolerance. Such an input has no one
+  // right result.
+  static bool hangs_on_a_rounding(const ExpertWeights& experts, const Vector& input) {
+    return is_fp8(GetParam()) &&
+           relative_error(reference::experts(experts, input, reference::Inputs::kTippedUp),
+                          reference::experts(experts, input, reference::Inputs::kTippedDown)) > mlp_tolerance();
+  }
+
   void check_experts(const ExpertsShape& shape, bool renormalize = true) {
     ExpertWeights experts = weights_.experts(GetParam(), shape);
     experts.renormalize &= renormalize;
@@ -160,7 +168,7 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
       const Vector input = random_pattern(shape.hidden, seed);
       const Vector normalized = reference::normalize(norm, input);
       const reference::Routing routing = reference::route(experts, normalized);
-      if (routing.margin < kClearMargin) continue;
+      if (routing.margin < kClearMargin || hangs_on_a_rounding(experts, normalized)) continue;
       inputs.push_back(input);
       results.push_back(reference::experts(experts, normalized));
       routings.push_back(routing);
