@@ -56,7 +56,7 @@ float scale_at(const Weight& weight, int row, int run) {
 }
 
 uint8_t encode(WeightFormat format, float value) {
-  if (format == kInt4) return static_cast<uint8_t>(value + kInt4Zero + 0.5F);
+  if (format == kInt4) return static_cast<uint8_t>(std::lround(value + kInt4Zero));
   return format == kMxfp4 ? to_e2m1_code(value) : to_e4m3_code(value);
 }
 
