@@ -32,8 +32,8 @@ HEADRACE_PORTABLE constexpr int bytes_of(Type type) { return type == Type::kFloa
 // the slot's last call began, if that call was deferred (see Row::defers), and otherwise where it ended. A ring of zero
 // bytes says that the checkpoint stands at position 0.
 //
-// A position that breaks this rule is clamped to the ring. Memory stays safe, but the row's state and outputs are
-// wrong, and the GPU cannot report it.
+// A position that does not fit is clamped to the ring's records. Memory stays safe, but unless those records change
+// nothing, the row's state and outputs are wrong, and the GPU cannot report it.
 
 inline constexpr int kRingTokens = 8;
 
@@ -115,8 +115,9 @@ struct Row {
   HEADRACE_PORTABLE bool defers() const { return to.rings != nullptr && token_count > 0 && token_count <= kRingTokens; }
 
   // Whether a row that defers first writes the state before its tokens as the checkpoint, and so empties the ring.
+  // At position 0 that also frees the slot of an earlier sequence's ring.
   HEADRACE_PORTABLE bool folds(int pending) const {
-    return from.state != to.state || pending + token_count > kRingTokens;
+    return position == 0 || from.state != to.state || pending + token_count > kRingTokens;
   }
 };
 

@@ -79,6 +79,16 @@ __device__ inline void bulk_copy(void* to, const void* from, uint32_t bytes, Bar
                : "memory");
 }
 
+// The same for what is read only once, and so should be the first to leave the L2 cache.
+__device__ inline void bulk_stream(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; "
+      "}" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 template <typename T>
 __device__ inline void bulk_copy(T& to, const T& from, Barrier& barrier) {
   bulk_copy(&to, &from, sizeof(T), barrier);

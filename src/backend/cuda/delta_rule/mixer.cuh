@@ -9,7 +9,7 @@ namespace headrace::cuda::delta_rule {
 
 inline constexpr int kEarlierTokens = kFilterTaps - 1;
 
-__device__ inline StateLayout page_layout() { return {Type::kFloat32, kStateValues}; }
+__device__ inline StateLayout page_layout() { return {Type::kFloat32, kStateValues, true}; }
 __device__ inline Normalizer mixer_normalizer() { return {true, 0.0883883476F}; }  // 1 / sqrt(kHeadSize)
 
 // Where things start in a token's projection.

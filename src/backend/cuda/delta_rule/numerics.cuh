@@ -107,8 +107,11 @@ struct Normalizer {
 struct StateLayout {
   Type type;
   int64_t head_stride;
+  bool has_rings;
 
-  HEADRACE_PORTABLE static StateLayout of(const Pool& pool) { return {pool.type, pool.head_stride}; }
+  HEADRACE_PORTABLE static StateLayout of(const Pool& pool) {
+    return {pool.type, pool.head_stride, pool.rings != nullptr};
+  }
 
   __device__ std::byte* state(const Slot& slot, int head) const {
     return in_global(slot.state + head * head_stride * bytes_of(type));

@@ -60,7 +60,10 @@ class SingleRow {
   HeadRow row_;
 };
 
-// A block has a multiprocessor to itself, and takes one head of row after row. Two rows are always on their way.
+// A block has a multiprocessor to itself, and takes one head of row after row.
+//
+// With rings most states are only read, and it is fastest to fetch one row ahead and let it leave the L2 cache first.
+// Without them each is written back, and it is fastest to fetch two rows ahead in the ordinary way.
 class RowStream {
  public:
   static constexpr int kCluster = 1;
@@ -93,10 +96,8 @@ class RowStream {
       : shared_(shared), layout_(layout), count_(ceil_div(rows - blockIdx.y, gridDim.y)) {
     const int i = threadIdx.x;
     if (i < count_) shared.rows[i] = HeadRow::of(row_at(index(i)), head());
-    if (i < kStages) {
-      shared.stages[i].arrived.initialize(1);
-      fetch(i);
-    }
+    if (i < kStages) shared.stages[i].arrived.initialize(1);
+    if (i < (layout.has_rings ? 1 : kStages)) fetch(i);
     __syncthreads();
   }
 
@@ -108,6 +109,8 @@ class RowStream {
   __device__ void take(int i, Tile& state) {
     Stage& stage = shared_.stages[i % kStages];
     stage.arrived.wait(i / kStages % 2);
+    const bool fetches = threadIdx.x == kStateThreads - 1;
+    if (fetches && layout_.has_rings) fetch(i + 1);
     if (row(i).from) {
       state.load(stage.state, layout_.type);
       state.replay(stage.records, row(i).lag);
@@ -115,7 +118,7 @@ class RowStream {
       state.clear();
     }
     __syncthreads();
-    if (threadIdx.x == kStateThreads - 1) fetch(i + kStages);
+    if (fetches && !layout_.has_rings) fetch(i + kStages);
   }
 
  private:
@@ -126,7 +129,8 @@ class RowStream {
     const uint32_t state_bytes = from ? kStateValues * bytes_of(layout_.type) : 0;
     const uint32_t record_bytes = row(i).lag * sizeof(Record);
     stage.arrived.arrive_expecting(state_bytes + record_bytes);
-    if (state_bytes > 0) bulk_copy(stage.state, layout_.state(from, head()), state_bytes, stage.arrived);
+    if (from && layout_.has_rings) bulk_stream(stage.state, layout_.state(from, head()), state_bytes, stage.arrived);
+    if (from && !layout_.has_rings) bulk_copy(stage.state, layout_.state(from, head()), state_bytes, stage.arrived);
     if (record_bytes > 0) bulk_copy(stage.records, from.rings[head()].records, record_bytes, stage.arrived);
   }
 
