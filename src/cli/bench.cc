@@ -173,7 +173,10 @@ class Bench {
                             .seconds = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2};
     if (limits_.bf16_flops && limits_.fp8_flops) {
       const PrefillFlops flops = prefill_flops(server_.model(), prompt_length);
-      result.limit_seconds = flops.bf16 / *limits_.bf16_flops + flops.fp8 / *limits_.fp8_flops;
+      const double experts = expected_distinct_experts(server_.model(), prompt_length);
+      result.limit_seconds =
+          std::max(flops.bf16 / *limits_.bf16_flops + flops.fp8 / *limits_.fp8_flops,
+                   decode_bytes(server_.model(), 1, prompt_length, experts) / limits_.read_bytes_per_second);
     }
     return result;
   }
