@@ -4,115 +4,117 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
+#include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "server/kimi_k3_prompt.h"
 #include "server/limits.h"
+#include "server/messages.h"
+#include "text/python_json.h"
+#include "text/typescript_tools.h"
 
 namespace headrace {
 namespace {
 
 constexpr size_t kMaxMessageMembers = 64;
-constexpr std::array<std::string_view, 5> kRoles{"system", "developer", "user", "assistant", "tool"};
 
-std::string_view read_part(const Field& part) {
-  if (part.is_text()) return *part.text();
-  const std::string_view type = part.required()["type"].text().value_or("text");
-  if (type == "refusal") return *part["refusal"].required().text();
-  if (type.find("image") != std::string_view::npos) {
-    part["type"].refuse(fmt::format("is {:.64}, but images are not supported", type));
-  }
-  if (type != "text" && type != "input_text" && type != "output_text") {
-    part["type"].refuse(fmt::format("is {:.64}, and only text is supported", type));
-  }
-  return *part["text"].required().text();
+// Templates differ in what they can take, and only their text tells.
+struct TemplateTraits {
+  bool is_kimi;
+  bool reads_parts;  // It would put nothing between them.
+  bool reads_argument_text;
+  bool knows_developer;
+  bool shows_typescript;
+};
+
+TemplateTraits traits_of(const ChatTemplate& chat_template) {
+  const std::optional<std::string>& source = chat_template.source();
+  const auto spells = [&](std::initializer_list<std::string_view> spellings) {
+    return source && std::ranges::any_of(spellings, [&](auto text) { return source->find(text) != std::string::npos; });
+  };
+  return {.is_kimi = chat_template.family() == ChatFamily::kKimiK2,
+          .reads_parts = spells({".text", "['text']", "[\"text\"]"}),
+          .reads_argument_text = spells({"arguments is string", "arguments'] is string"}),
+          .knows_developer = spells({"'developer'", "\"developer\""}),
+          .shows_typescript = spells({"tools_ts_str"})};
 }
 
-std::string read_content(const Field& content) {
-  if (!content) return {};
-  if (content.is_text()) return std::string(*content.text());
-  if (!content.json()->is_array()) content.refuse("must be a string or a list of parts");
-  std::vector<std::string_view> parts;
-  for (const Field& part : content.items(kMaxMessages)) parts.push_back(read_part(part));
-  return fmt::to_string(fmt::join(parts, "\n"));
-}
+// Kimi K2 finds a function's name only in the id, and is misled by ids of any other form.
+std::string kimi_call_id(const PastCall& call) { return fmt::format("functions.{}:{}", call.name, call.number); }
 
-Json read_arguments(const Field& arguments) {
-  if (!arguments || arguments.equals(R"("")")) return Json::object();
-  if (!arguments.is_text()) return *arguments.object();
+Json template_arguments(const Field& arguments, const TemplateTraits& traits) {
+  if (!arguments) return Json::object();
+  if (!arguments.is_text() || traits.reads_argument_text) return *arguments.json();
   return std::move(*parse_json_object(*arguments.text(), arguments.path()));
 }
 
-Json read_tool_calls(const Field& field) {
-  Json calls = Json::array();
-  for (const Field& call : field.items(kMaxMessages)) {
-    Json arguments = read_arguments(call["function"].required()["arguments"]);
-    calls.emplace_back(*call.json())["function"]["arguments"] = std::move(arguments);
+Json template_call(const PastCall& call, const TemplateTraits& traits) {
+  Json seen = *call.source.json();
+  seen["function"]["arguments"] = template_arguments(call.arguments, traits);
+  if (traits.is_kimi) seen["id"] = kimi_call_id(call);
+  return seen;
+}
+
+Json template_message(const Message& message, const TemplateTraits& traits) {
+  if (message.tools) message.tools.refuse("is only for Kimi K3; list the tools in the request's own `tools`");
+  Json seen{{"role", message.role == "developer" && !traits.knows_developer ? "system" : message.role},
+            {"content", fmt::to_string(fmt::join(message.parts, traits.reads_parts ? "" : "\n"))}};
+  if (!message.reasoning.empty()) seen["reasoning_content"] = message.reasoning;
+  for (const PastCall& call : message.calls) seen["tool_calls"].push_back(template_call(call, traits));
+  if (traits.is_kimi && message.answers != nullptr) seen["tool_call_id"] = kimi_call_id(*message.answers);
+  for (const auto& [key, member] : message.source.members(kMaxMessageMembers)) {
+    if (member && key != "tool_calls" && !seen.contains(key)) seen[key] = *member.json();
   }
-  return calls;
+  return seen;
 }
 
-Json read_message(const Field& field) {
-  const Field role = field.required()["role"].required();
-  // Templates write the role beside their control tokens, and many drop a message whose role they do not know.
-  if (std::ranges::count(kRoles, *role.text()) == 0)
-    role.refuse(fmt::format("must be one of {}", fmt::join(kRoles, ", ")));
-  if (*role.text() != "assistant") field["content"].required();
-
-  Json message{{"role", *role.text()}, {"content", read_content(field["content"])}};
-  for (const auto& [key, member] : field.members(kMaxMessageMembers)) {
-    if (!member || message.contains(key)) continue;
-    if (key != "tool_calls") {
-      message[key] = *member.json();
-    } else if (Json calls = read_tool_calls(member); !calls.empty()) {
-      message[key] = std::move(calls);
-    }
-  }
-  return message;
-}
-
-Json read_messages(const Field& field) {
-  Json messages = Json::array();
-  for (const Field& message : field.required().items(kMaxMessages)) messages.push_back(read_message(message));
-  if (messages.empty()) field.refuse("must not be empty");
-  return messages;
-}
-
-const Json* read_tools(const Field& field) {
-  for (const Field& tool : field.items(kMaxMessages)) tool.required().object();
-  return field.front() ? field.json() : nullptr;
-}
-
-Json read_template_variables(const Field& body) {
+Json template_variables(const Field& body, const Conversation& conversation, const TemplateTraits& traits) {
   const Json* given = body["chat_template_kwargs"].object();
   Json variables = given != nullptr ? *given : Json::object();
-  if (const auto effort = body["reasoning_effort"].text()) variables["reasoning_effort"] = *effort;
+  const Thinking& thinking = conversation.thinking;
+  if (thinking.enabled) {
+    for (const char* name : {"thinking", "enable_thinking"}) variables[name] = *thinking.enabled;
+  }
+  if (thinking.effort) variables["reasoning_effort"] = *thinking.effort;
+  if (thinking.keeps_history) variables["preserve_thinking"] = true;
   if (const Field documents = body["documents"]; !documents.items(kMaxMessages).empty()) {
     variables["documents"] = *documents.json();
+  }
+  if (conversation.tools && traits.shows_typescript) {
+    if (auto text = typescript_tools(*conversation.tools.json())) variables["tools_ts_str"] = std::move(*text);
   }
   return variables;
 }
 
-ChatPrompt render(const Field& body, const ChatTemplate& chat_template, size_t most_tokens) {
-  if (const Field own = body["chat_template"]) own.refuse("cannot be set by a request; serve with --chat-template");
-  const Json messages = read_messages(body["messages"]);
-  const Json variables = read_template_variables(body);
-  const bool continues = body["continue_final_message"].flag(false);
-  return chat_template.render({.messages = messages,
-                               .tools = read_tools(body["tools"]),
-                               .kwargs = &variables,
-                               .add_generation_prompt = body["add_generation_prompt"].flag(!continues),
-                               .continue_final_message = continues,
-                               .add_special_tokens = AddSpecialTokens{body["add_special_tokens"].flag(false)},
-                               .most_tokens = most_tokens});
+std::vector<Token> template_prompt(const Conversation& conversation, const Field& body,
+                                   const ChatTemplate& chat_template, size_t most_tokens) {
+  const TemplateTraits traits = traits_of(chat_template);
+  Json messages = Json::array();
+  for (const Message& message : conversation.messages) messages.push_back(template_message(message, traits));
+  const Json* tools = conversation.tools.json();
+  const Json sorted_tools = tools != nullptr && traits.is_kimi ? with_sorted_keys(*tools) : Json();
+  const Json variables = template_variables(body, conversation, traits);
+  const ChatInput input{.messages = messages,
+                        .tools = sorted_tools.is_null() ? tools : &sorted_tools,
+                        .kwargs = &variables,
+                        .add_generation_prompt = conversation.adds_generation_prompt,
+                        .continue_final_message = conversation.continues_final_message,
+                        .add_special_tokens = AddSpecialTokens{body["add_special_tokens"].flag(false)},
+                        .most_tokens = most_tokens};
+  return chat_template.render(input).tokens;
 }
 
 }  // namespace
 
 std::vector<Token> encode_conversation(const Field& body, const ServedModel& model, TextLength length) {
-  return model.encode_with(body["messages"], length,
-                           [&](size_t most_tokens) { return render(body, *model.chat_template, most_tokens).tokens; });
+  return model.encode_with(body["messages"], length, [&](size_t most_tokens) {
+    if (const Field own = body["chat_template"]) own.refuse("cannot be set by a request; serve with --chat-template");
+    const Conversation conversation(body);
+    return model.chat_template->family() == ChatFamily::kKimiK3
+               ? kimi_k3_prompt(conversation, body, *model.tokenizer, most_tokens)
+               : template_prompt(conversation, body, *model.chat_template, most_tokens);
+  });
 }
 
 }  // namespace headrace

@@ -79,7 +79,7 @@ struct Text {
       const Json messages = Json::parse(R"([{"role": "user", "content": "Hello"}])");
       chat_template.render({.messages = messages});
     } catch (const RequestError&) {
-      if (!chat_template.source()) spdlog::info("The model has no chat template, so it serves only /v1/completions");
+      if (!chat_template.renders()) spdlog::info("The model has no chat template, so it serves only /v1/completions");
     } catch (const SetupError& error) {
       if (template_file) throw;
       spdlog::warn("Chat requests will fail: {}", error.what());

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
@@ -63,6 +64,18 @@ Sources find_sources(const fs::path& folder) {
   }
   const Sources sources = read_template_field(folder / "chat_template.json");
   return sources.standard ? sources : read_template_field(folder / "tokenizer_config.json");
+}
+
+ChatFamily find_family(const Sources& sources, const Tokenizer& tokenizer) {
+  if (sources.standard) {
+    const bool has_sections = sources.standard->find("<|tool_calls_section_begin|>") != std::string::npos;
+    return has_sections ? ChatFamily::kKimiK2 : ChatFamily::kOther;
+  }
+  const auto has = [&](std::string_view text) {
+    return std::ranges::count(tokenizer.added_tokens(), text, &AddedToken::text) > 0;
+  };
+  const bool has_tags = has("<|open|>") && has("<|close|>") && has("<|sep|>") && has("<|end_of_msg|>");
+  return has_tags ? ChatFamily::kKimiK3 : ChatFamily::kOther;
 }
 
 // The worker's first line. template_worker.py describes the protocol.
@@ -170,6 +183,7 @@ struct ChatTemplate::Impl {
   const Tokenizer* tokenizer = nullptr;
   std::chrono::milliseconds time_limit{};
   std::optional<std::string> source;
+  ChatFamily family = ChatFamily::kOther;
   std::string setup;
   Workers workers;
 };
@@ -181,12 +195,15 @@ ChatTemplate::ChatTemplate(const fs::path& folder, const Tokenizer& tokenizer, c
   impl_->tokenizer = &tokenizer;
   impl_->time_limit = time_limit;
   impl_->source = sources.standard;
+  impl_->family = find_family(sources, tokenizer);
   if (sources.standard) impl_->setup = setup_line(sources, tokenizer, time_limit);
 }
 
 ChatTemplate::~ChatTemplate() = default;
 
 const std::optional<std::string>& ChatTemplate::source() const { return impl_->source; }
+
+ChatFamily ChatTemplate::family() const { return impl_->family; }
 
 ChatPrompt ChatTemplate::render(const ChatInput& input) const {
   if (!impl_->source) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -14,7 +15,14 @@
 
 namespace headrace {
 
-// The template sees these values as they are, so join content parts into one string first.
+// The formats that need more than a template.
+enum class ChatFamily : uint8_t {
+  kOther,
+  kKimiK2,  // A template with Kimi's tool call sections: K2 to K2.7, and Kimi Linear.
+  kKimiK3,  // No template. The server writes its prompts itself.
+};
+
+// The template sees these values as they are.
 struct ChatInput {
   const Json& messages;          // An array of objects.
   const Json* tools = nullptr;   // An array.
@@ -44,6 +52,11 @@ class ChatTemplate {
 
   // The template's text, if there is one.
   const std::optional<std::string>& source() const;
+
+  ChatFamily family() const;
+
+  // Whether the model takes conversations at all.
+  bool renders() const { return source() || family() == ChatFamily::kKimiK3; }
 
   // Thread-safe and blocking, so keep it off the network thread. Throws a RequestError if there is no template, or it
   // refuses the conversation or passes a limit; a SetupError if the worker cannot run or the template is not Jinja;

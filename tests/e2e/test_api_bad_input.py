@@ -184,7 +184,10 @@ def test_extreme_settings_together_keep_logits_finite(server):
         ({"role": "user", "content": [{"type": "text"}]}, ".content[0].text"),
         ({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, ".content[0].type"),
         ({"role": "assistant", "tool_calls": [None]}, ".tool_calls[0].function"),
-        ({"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}, ".tool_calls[0].function.arguments"),
+        (
+            {"role": "assistant", "tool_calls": [{"function": {"name": "grind", "arguments": "{"}}]},
+            ".tool_calls[0].function.arguments",
+        ),
     ],
 )
 def test_a_bad_message_is_named_by_its_place(server, message, place):

@@ -1,0 +1,18 @@
+// Kimi K3 has no chat template. Its prompt is a tree of tags, written as segments that are each tokenized alone.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/ids.h"
+#include "server/field.h"
+#include "server/messages.h"
+#include "text/tokenizer.h"
+
+namespace headrace {
+
+// `body` gives `tool_choice` and `response_format`. Throws a RequestError, or what Tokenizer::encode throws.
+std::vector<Token> kimi_k3_prompt(const Conversation& conversation, const Field& body, const Tokenizer& tokenizer,
+                                  size_t most_tokens);
+
+}  // namespace headrace

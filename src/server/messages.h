@@ -1,0 +1,56 @@
+// A request's conversation, checked and in the same terms for every model. It points into the request's JSON.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "server/field.h"
+
+namespace headrace {
+
+// A call that the assistant made earlier.
+struct PastCall {
+  Field source;
+  std::string_view name;
+  Field arguments;    // Text, which need not be JSON; an object; or absent, which stands for blank text too.
+  size_t number = 0;  // How many calls come before it in the conversation.
+};
+
+struct Message {
+  Field source;
+  std::string_view role;
+  std::string_view name;
+  std::vector<std::string_view> parts;  // Of its content.
+  Field tools;                          // Those that a system message adds, if there are any.
+  std::string_view reasoning;
+  std::vector<PastCall> calls;
+
+  // The call that a tool's result answers. Only a result that names its tool can be without one.
+  const PastCall* answers = nullptr;
+  bool answers_by_id = false;  // Else by its place among the results.
+};
+
+// What a request leaves unsaid is the model's default.
+struct Thinking {
+  std::optional<bool> enabled;
+  std::optional<std::string_view> effort;  // none, minimal, low, medium, high, xhigh or max.
+  bool keeps_history = false;
+};
+
+// Not to be copied, since results point to calls.
+struct Conversation {
+  // Refuses a body whose `messages`, `tools` or thinking controls are invalid.
+  explicit Conversation(const Field& body);
+  Conversation(const Conversation&) = delete;
+  Conversation& operator=(const Conversation&) = delete;
+
+  std::vector<Message> messages;
+  Field tools;  // Absent if the list is empty.
+  Thinking thinking;
+  bool continues_final_message;
+  bool adds_generation_prompt;
+};
+
+}  // namespace headrace
