@@ -123,8 +123,32 @@ void add_model_flags(CLI::App& command, ServerOptions& options) {
   });
 }
 
+void add_parser_flags(CLI::App& command, ServerOptions& options) {
+  add_choice(command, "--tool-call-parser", options.formats.tools,
+             {{"hermes", ToolFormat::kHermes},
+              {"kimi_k2", ToolFormat::kKimiK2},
+              {"kimi_k3", ToolFormat::kKimiK3},
+              {"llama4_json", ToolFormat::kLlama4Json},
+              {"llama4_pythonic", ToolFormat::kLlama4Pythonic},
+              {"qwen3_coder", ToolFormat::kQwen3Xml},
+              {"qwen3_xml", ToolFormat::kQwen3Xml}},
+             "How the model writes tool calls (from the checkpoint)");
+  add_choice(command, "--reasoning-parser", options.formats.reasoning,
+             {{"kimi_k2", ReasoningFormat::kKimiK2},
+              {"kimi_k3", ReasoningFormat::kKimiK3},
+              {"none", ReasoningFormat::kNone},
+              {"qwen3", ReasoningFormat::kQwen3}},
+             "How the model marks its reasoning (from the checkpoint)");
+  command.add_flag("--enable-auto-tool-choice", options.needs_tool_calls,
+                   "Fail to start if tool calls cannot be parsed");
+  for (const char* flag : {"--tool-call-parser", "--reasoning-parser", "--enable-auto-tool-choice"}) {
+    command.get_option(flag)->excludes("--skip-tokenizer-init");
+  }
+}
+
 void add_serve_flags(CLI::App& command, ServerOptions& options) {
   add_model_flags(command, options);
+  add_parser_flags(command, options);
   command
       .add_option_function<std::string>(
           "--chat-template", [&options](const std::string& file) { options.chat_template = file; },

@@ -4,6 +4,7 @@
 
 #include "server/conversation.h"
 #include "server/openai.h"
+#include "server/tool_choice.h"
 
 namespace headrace {
 namespace {
@@ -18,7 +19,9 @@ class ChatWriter final : public OpenAiWriter {
   void write_choice_members(JsonWriter& json, const ChoiceOutput& output) override {
     json.key(request().stream ? "delta" : "message").begin_object();
     if (output.first) json.member("role", "assistant").member("refusal", nullptr);
-    json.member("content", output.text).end_object().key("logprobs");
+    write_text(json, output.text, output.first);
+    if (!output.text.calls.empty()) write_calls(json, output.text.calls);
+    json.end_object().key("logprobs");
     if (request().logprobs) {
       logprobs().write_content(json, output.scores);
     } else {
@@ -26,22 +29,40 @@ class ChatWriter final : public OpenAiWriter {
     }
   }
 
+  // Clients are split over the name of the reasoning, so it has both.
+  void write_text(JsonWriter& json, const ReplyText& text, bool first) const {
+    if (!request().stream && text.content.empty() && !text.calls.empty()) {
+      json.member("content", nullptr);
+    } else {
+      json.member("content", text.content);
+    }
+    for (const char* name : {"reasoning", "reasoning_content"}) {
+      if (!text.reasoning.empty()) {
+        json.member(name, text.reasoning);
+      } else if (first) {
+        json.member(name, nullptr);
+      }
+    }
+  }
+
+  void write_calls(JsonWriter& json, std::span<const ToolCall> calls) const {
+    json.key("tool_calls").begin_array();
+    for (const ToolCall& call : calls) {
+      const bool begins = !call.name.empty();
+      json.begin_object();
+      if (request().stream) json.member("index", call.index);
+      if (begins) json.member("id", "call_" + random_id()).member("type", "function");
+      json.key("function").begin_object();
+      if (begins) json.member("name", call.name);
+      json.member("arguments", call.arguments).end_object().end_object();
+    }
+    json.end_array();
+  }
+
   void write_reply_members(JsonWriter& json, const ChoiceOutput& first_choice) override {
     write_prompt_members(json, first_choice);
   }
 };
-
-// The model may see tools, but nothing parses its calls.
-void refuse_tool_calls(const Field& body) {
-  body["parallel_tool_calls"].flag(true);  // Either value holds for a reply that makes no call.
-  const Field choice = body["tool_choice"];
-  const bool has_tools = static_cast<bool>(body["tools"].front());
-  if (choice.equals(R"("none")")) return;
-  if (choice && (has_tools || !choice.equals(R"("auto")"))) {
-    choice.refuse(R"(must be "none", because calling tools is not supported)");
-  }
-  if (has_tools) body["tools"].refuse(R"(needs tool_choice to be "none", because calling tools is not supported)");
-}
 
 std::optional<int> read_top_logprobs(const Field& body) {
   const auto count = static_cast<int>(body["top_logprobs"].integer(0, kMaxTopLogprobs).value_or(0));
@@ -54,7 +75,6 @@ std::optional<int> read_top_logprobs(const Field& body) {
 
 Job read_chat_completion(const Field& body, std::string_view request_id_header, const ServedModel& model) {
   refuse_unsupported_fields(body);
-  refuse_tool_calls(body);
   if (body["echo"].flag(false)) body["echo"].refuse("is not supported in chat; /v1/completions has it");
   ValidRequest valid =
       validate_request(body,
@@ -66,6 +86,11 @@ Job read_chat_completion(const Field& body, std::string_view request_id_header, 
                         .top_logprobs = read_top_logprobs(body),
                         .starts_text = !body["continue_final_message"].flag(false)},
                        model);
+  Request& request = valid.request;
+  request.tools = read_callable_tools(body, model);
+  request.format = &(request.tools.empty() ? model.format_without_calls : model.format_with_calls).value();
+  request.first_place = request.format->start_after(request.prompts.front().tokens);
+  request.include_reasoning = body["include_reasoning"].flag(true);
   return make_job<ChatWriter>(std::move(valid), model, read_request_id(body, request_id_header));
 }
 

@@ -10,7 +10,7 @@ void ChoiceOutput::append(ChoiceOutput later) {
     *this = std::move(later);
     return;
   }
-  text += later.text;
+  text.append(std::move(later.text));
   tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
   scores.insert(scores.end(), later.scores.begin(), later.scores.end());
   tokens_so_far = later.tokens_so_far;
@@ -19,6 +19,7 @@ void ChoiceOutput::append(ChoiceOutput later) {
 
 Choice::Choice(const Request& request, size_t index, const Tokenizer* tokenizer) : request_(&request), index_(index) {
   if (tokenizer != nullptr) detokenizer_.emplace(*tokenizer, request.text);
+  if (request.format != nullptr) parser_.emplace(*request.format, request.tools, request.first_place);
 }
 
 ChoiceOutput Choice::advance(Progress progress) {
@@ -29,7 +30,8 @@ ChoiceOutput Choice::advance(Progress progress) {
     if (output.finish) break;
   }
   if (!output.finish && progress.finish) output.finish.emplace();
-  if (output.finish && detokenizer_) output.text += detokenizer_->finish();
+  if (output.finish && detokenizer_) finish_text(output);
+  if (!request_->include_reasoning) output.text.reasoning.clear();
   output.tokens_so_far = token_count_;
   return output;
 }
@@ -40,12 +42,19 @@ std::optional<Finish> Choice::take(const ScoredToken& drawn, bool is_stop_token,
   if (request_->logprobs) output.scores.push_back(drawn);
 
   if (detokenizer_ && (!is_stop_token || request_->text.include_stop_str_in_output)) {
-    output.text += detokenizer_->push(drawn.token, token_count_ > request_->min_tokens);
+    const std::string text = detokenizer_->push(drawn.token, token_count_ > request_->min_tokens);
+    output.text.append(parser_ ? parser_->push(drawn.token, text, detokenizer_->length()) : ReplyText{.content = text});
     if (const auto stop = detokenizer_->stopped_by()) return Finish{.stopped = true, .stop_reason = std::string(*stop)};
   }
   if (!is_stop_token) return std::nullopt;
   if (std::ranges::count(request_->stop_token_ids, drawn.token) == 0) return Finish{.stopped = true};
   return Finish{.stopped = true, .stop_reason = drawn.token};
+}
+
+void Choice::finish_text(ChoiceOutput& output) {
+  const std::string text = detokenizer_->finish();
+  output.text.append(parser_ ? parser_->finish(text, !output.finish->stopped) : ReplyText{.content = text});
+  output.finish->calls_tools = parser_ && parser_->has_only_whole_calls();
 }
 
 }  // namespace headrace

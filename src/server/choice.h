@@ -12,6 +12,7 @@
 #include "engine/engine.h"
 #include "server/request.h"
 #include "text/detokenizer.h"
+#include "text/reply_parser.h"
 
 namespace headrace {
 
@@ -19,8 +20,12 @@ struct Finish {
   bool stopped = false;  // If not, the choice reached its length.
   // The client's stop token or string that ended it, if one did.
   std::variant<std::nullptr_t, Token, std::string> stop_reason;
+  bool calls_tools = false;  // It made calls, and left none unfinished.
 
-  const char* name() const { return stopped ? "stop" : "length"; }
+  const char* name() const {
+    if (!stopped) return "length";
+    return calls_tools ? "tool_calls" : "stop";
+  }
 };
 
 // A stretch of one choice. A stream sends one for each step, and a whole reply is all of them joined.
@@ -29,7 +34,7 @@ struct ChoiceOutput {
   bool first = false;
   std::vector<ScoredToken> prompt_scores;  // In the first stretch, for every token of the prompt but its first.
 
-  std::string text;
+  ReplyText text;
   std::vector<Token> tokens;
   std::vector<ScoredToken> scores;  // One for each token, if the request wants logprobs.
   int64_t tokens_so_far = 0;
@@ -49,10 +54,12 @@ class Choice {
 
  private:
   std::optional<Finish> take(const ScoredToken& drawn, bool is_stop_token, ChoiceOutput& output);
+  void finish_text(ChoiceOutput& output);
 
   const Request* request_;
   size_t index_;
   std::optional<Detokenizer> detokenizer_;
+  std::optional<ReplyParser> parser_;
   bool started_ = false;
   int64_t token_count_ = 0;
 };

@@ -21,7 +21,7 @@ class CompletionWriter final : public OpenAiWriter {
   void write_choice_members(JsonWriter& json, const ChoiceOutput& output) override {
     const Prompt& prompt = request().prompt_of(output.index);
     const bool echoes = request().echo && output.first;
-    json.member("text", echoes ? text_of(prompt) + output.text : output.text).key("logprobs");
+    json.member("text", echoes ? text_of(prompt) + output.text.content : output.text.content).key("logprobs");
     size_t& offset = text_offsets_[output.index];
     if (!request().logprobs) {
       json.value(nullptr);

@@ -38,7 +38,7 @@ size_t bytes_to_run(const Job& job) {
 }
 
 size_t bytes_to_keep(const ChoiceOutput& output) {
-  return bytes_of(output.prompt_scores) + bytes_of(output.text) + bytes_of(output.tokens) + bytes_of(output.scores);
+  return bytes_of(output.prompt_scores) + output.text.bytes() + bytes_of(output.tokens) + bytes_of(output.scores);
 }
 
 // Output that is ready to be written, and all that writing it needs.

@@ -30,7 +30,6 @@ constexpr Unsupported kUnsupported[] = {
     {"guided_grammar"},
     {"guided_json"},
     {"guided_regex"},
-    {"include_reasoning", "true"},
     {"kv_transfer_params", "{}"},
     {"length_penalty", "1"},
     {"logits_processors", "[]"},
@@ -72,13 +71,16 @@ void refuse_unsupported_fields(const Field& body) {
   }
 }
 
+std::string random_id() {
+  thread_local std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+}
+
 std::string read_request_id(const Field& body, std::string_view header) {
   const Field field = body["request_id"];
   const std::string_view given = header.empty() ? field.text().value_or("") : header;
   if (given.size() > kMaxRequestIdBytes) field.refuse(fmt::format("must be at most {} bytes", kMaxRequestIdBytes));
-  if (!given.empty()) return std::string(given);
-  thread_local std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+  return given.empty() ? random_id() : std::string(given);
 }
 
 OpenAiWriter::OpenAiWriter(std::shared_ptr<const Request> request, const ServedModel& model, std::string id,

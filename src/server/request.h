@@ -11,6 +11,7 @@
 #include "server/field.h"
 #include "server/served_model.h"
 #include "text/detokenizer.h"
+#include "text/reply_format.h"
 
 namespace headrace {
 
@@ -39,6 +40,11 @@ struct Request {
   DetokenizerOptions text;
   std::vector<Token> stop_token_ids;  // The client's own, without the model's end tokens.
   int min_tokens = 0;
+
+  const ReplyFormat* format = nullptr;  // Without one, all text is content.
+  Place first_place = Place::kStart;
+  ToolSet tools;
+  bool include_reasoning = true;
 
   bool echo = false;
   std::optional<int> logprobs;  // How many alternatives each token shows; with `echo`, the prompt's too.

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "models/load.h"
 #include "server/field.h"
 #include "text/chat_template.h"
+#include "text/reply_format.h"
 #include "text/tokenizer.h"
 
 namespace headrace {
@@ -26,6 +28,8 @@ struct ServedModel {
   GenerationDefaults defaults;
   const Tokenizer* tokenizer = nullptr;  // Both are null under --skip-tokenizer-init.
   const ChatTemplate* chat_template = nullptr;
+  std::optional<ReplyFormat> format_without_calls;  // Of chat replies, if there is a tokenizer.
+  std::optional<ReplyFormat> format_with_calls;     // If the model's form of calls is known too.
 
   uint64_t seed = 0;
   mutable std::atomic<uint64_t> seeds_drawn = 0;

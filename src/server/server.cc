@@ -72,8 +72,14 @@ DType default_dtype(const fs::path& folder, Device device) {
 }
 
 struct Text {
-  Text(const fs::path& folder, const std::optional<fs::path>& template_file)
-      : tokenizer(folder), chat_template(folder, tokenizer, template_file) {
+  Text(const fs::path& folder, const ServerOptions& options)
+      : tokenizer(folder),
+        chat_template(folder, tokenizer, options.chat_template),
+        formats(choose_formats(options.formats, tokenizer, chat_template.source().value_or(""))) {
+    if (options.needs_tool_calls && !formats.tools) {
+      throw SetupError(
+          "--enable-auto-tool-choice needs --tool-call-parser, because this model's form of calls is unknown");
+    }
     // A template that cannot run should show now. Unless it was asked for, the model still serves completions.
     try {
       const Json messages = Json::parse(R"([{"role": "user", "content": "Hello"}])");
@@ -81,13 +87,14 @@ struct Text {
     } catch (const RequestError&) {
       if (!chat_template.renders()) spdlog::info("The model has no chat template, so it serves only /v1/completions");
     } catch (const SetupError& error) {
-      if (template_file) throw;
+      if (options.chat_template) throw;
       spdlog::warn("Chat requests will fail: {}", error.what());
     }
   }
 
   Tokenizer tokenizer;
   ChatTemplate chat_template;
+  FormatChoice formats;
 };
 
 std::shared_future<std::unique_ptr<Text>> start_loading_text(const ServerOptions& options,
@@ -95,8 +102,7 @@ std::shared_future<std::unique_ptr<Text>> start_loading_text(const ServerOptions
   if (options.skip_tokenizer_init) return std::async(std::launch::deferred, [] { return std::unique_ptr<Text>(); });
   const fs::path folder =
       options.tokenizer ? resolve_model(*options.tokenizer, {.needs_weights = false}) : model_folder;
-  return std::async(std::launch::async,
-                    [folder, file = options.chat_template] { return std::make_unique<Text>(folder, file); });
+  return std::async(std::launch::async, [folder, options] { return std::make_unique<Text>(folder, options); });
 }
 
 std::vector<Token> end_tokens_of(const Model& model, const Tokenizer* tokenizer) {
@@ -148,6 +154,9 @@ struct Server::Parts {
     if (const std::unique_ptr<Text>& loaded = text.get()) {
       served.tokenizer = &loaded->tokenizer;
       served.chat_template = &loaded->chat_template;
+      const auto [tools, reasoning] = loaded->formats;
+      served.format_without_calls.emplace(loaded->tokenizer, *reasoning, std::nullopt);
+      if (tools) served.format_with_calls.emplace(loaded->tokenizer, *reasoning, tools);
     }
     served.names = options.served_model_names.empty() ? std::vector{options.model} : options.served_model_names;
     served.root = options.model;

@@ -12,6 +12,7 @@
 #include "blocks/model.h"
 #include "core/dtype.h"
 #include "engine/engine.h"
+#include "text/reply_format.h"
 
 namespace headrace {
 
@@ -27,6 +28,8 @@ struct ServerOptions {
   bool skip_tokenizer_init = false;
   std::optional<std::string> tokenizer;  // A folder or a Hugging Face id, in place of the model's own.
   std::optional<std::filesystem::path> chat_template;
+  FormatChoice formats;           // What is left out comes from the checkpoint.
+  bool needs_tool_calls = false;  // Fail to start if their format is unknown.
 
   std::string host = "127.0.0.1";
   uint16_t port = 8000;                         // 0 picks a free one.

@@ -44,6 +44,7 @@ std::string Detokenizer::push(Token token, bool may_stop) {
   const std::string pending = partial_.append(bytes);
   std::string text;
   partial_ = append_lossy_utf8(pending, text);
+  length_ += text.size();
   return release(text, may_stop);
 }
 

@@ -55,6 +55,9 @@ class Detokenizer {
   // Returns what was held back. Call it once, when the sequence ends for any reason.
   std::string finish();
 
+  // The bytes of text so far, with those that are held back or that a stop string has cut off.
+  size_t length() const { return length_; }
+
   // The stop string that ended the text: the first to be complete, the longest on a tie. No text follows it.
   std::optional<std::string_view> stopped_by() const;
 
@@ -64,6 +67,7 @@ class Detokenizer {
   const Tokenizer* tokenizer_;
   DetokenizerOptions options_;
   bool drop_space_;
+  size_t length_ = 0;
   std::string partial_;          // The first bytes of an unfinished character.
   std::string held_;             // Text that may yet become a stop string.
   std::vector<size_t> matched_;  // Per stop string, how much of it the text ends with.

@@ -155,7 +155,8 @@ def test_members_that_were_not_asked_for_are_null(server):
         assert nulls(first) == nulls(last) == in_reply | {"usage"}
         assert (nulls(first["choices"][0]), nulls(last["choices"][0])) == (in_choice | {"finish_reason"}, in_choice)
     (scored,) = server.chat(MESSAGES, max_tokens=1, logprobs=True)["choices"]
-    assert nulls(scored["message"]) == nulls(scored["logprobs"]) == {"refusal"}
+    assert nulls(scored["message"]) == {"refusal", "reasoning", "reasoning_content"}
+    assert nulls(scored["logprobs"]) == {"refusal"}
 
 
 def test_continuous_usage_counts_each_chunk(server):

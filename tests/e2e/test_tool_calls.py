@@ -1,0 +1,152 @@
+"""Reasoning and tool calls through the OpenAI SDK, from a tiny model that is made to say what each test needs."""
+
+import json
+import shutil
+
+import openai
+import pytest
+from tokenizers import Tokenizer
+
+from api import CHAT, FLAGS, MESSAGES, refusal
+from checkpoints import write_tiny
+from server import Server, StartError
+
+PROPERTIES = {"grain": {"type": "string"}, "sacks": {"type": "integer"}, "note": {"type": ["string", "null"]}}
+TOOLS = [{"type": "function", "function": {"name": "grind", "parameters": {"properties": PROPERTIES}}}]
+ARGUMENTS = {"grain": "12", "sacks": 3, "note": None}
+
+# Each piece is one token, and a reply uses it once.
+THOUGHT = ["<think>", "\nRye it is.\n", "</think>", "\n\nAt once.\n\n"]
+XML_CALL = [
+    "<tool_call>",
+    "\n<function=grind>\n<parameter=grain>\n1",
+    "2\n</parameter>\n<parameter=sacks>\n3\n</para",
+    "meter>\n<parameter=note>\nNone\n</parameter>\n</function>\n<function=grind>\n</function>\n",
+    "</tool_call>",
+]
+JSON_CALL = ["<tool_call>", '\n{"name": "grind", "arguments": {"sacks"', ": 3}}\n", "</tool_call>"]
+LAST = "<|last|>"
+
+# Enough of Qwen3.5's template to be known by.
+TEMPLATE = """{# <tool_call><parameter= #}{{ tools | tojson }}
+{%- for message in messages %}<|im_start|>{{ message.role }} {{ message.content }}<|im_end|>{% endfor -%}
+<|im_start|>{% if opens %}<think>{% endif %}"""
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = write_tiny(tmp_path_factory.mktemp("scripted"), "llama", vocab_size=544)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([*THOUGHT, *XML_CALL, *JSON_CALL, LAST])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
+    with Server(checkpoint, *FLAGS) as server:
+        yield server
+
+
+def saying(server, pieces):
+    """Settings under which the pieces come in order: each is favoured over the next until it is penalised."""
+    tokens = [token for piece in [*pieces, LAST] for token in server.post("/tokenize", prompt=piece)["tokens"]]
+    assert len(tokens) == len(pieces) + 1
+    bias = {token: 100 - 8 * place for place, token in enumerate(tokens)}
+    return {"logit_bias": bias, "repetition_penalty": 1000, "temperature": 0, "stop_token_ids": tokens[-1:]}
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+    assert message.reasoning == message.reasoning_content
+    return message.reasoning or "", message.content or "", calls, choice.finish_reason
+
+
+def ask(server, pieces, messages=MESSAGES, **settings):
+    """The whole reply's choice, having checked that the SDK makes the same of the stream."""
+    body = {"tools": TOOLS} | saying(server, pieces) | settings
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        whole = client.chat.completions.create(model="tiny", messages=messages, extra_body=body).choices[0]
+        with client.chat.completions.stream(model="tiny", messages=messages, extra_body=body) as stream:
+            for _ in stream:
+                pass
+            assert summary(stream.current_completion_snapshot.choices[0]) == summary(whole)
+    return whole
+
+
+def test_a_tool_loop(server):
+    first = ask(server, THOUGHT + XML_CALL)
+    reasoning, content, calls, finish = summary(first)
+    assert (reasoning, content, finish) == ("Rye it is.", "At once.", "tool_calls")
+    assert [(name, json.loads(arguments)) for name, arguments in calls] == [("grind", ARGUMENTS), ("grind", {})]
+
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "ground"} for call in first.message.tool_calls]
+    history = [*MESSAGES, first.message, *results]
+    second = ask(server, XML_CALL, history)
+    assert (second.message.content, second.finish_reason) == (None, "tool_calls")
+    assert len({call.id for choice in (first, second) for call in choice.message.tool_calls}) == 4
+    assert summary(ask(server, THOUGHT, history)) == ("Rye it is.", "At once.\n\n", [], "stop")
+
+
+def test_a_stream_gives_each_id_and_name_once(server):
+    chunks = server.stream(CHAT, messages=MESSAGES, tools=TOOLS, **saying(server, XML_CALL))
+    deltas = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
+    shape = [(call["index"], "id" in call, "name" in call["function"]) for call in deltas]
+    assert shape == [(0, True, True), (0, False, False), (0, False, False), (1, True, True)]
+
+
+def test_a_cut_leaks_no_markup(server):
+    pieces = THOUGHT + XML_CALL
+    for length in range(1, len(pieces) + 1):
+        choice = ask(server, pieces, max_tokens=length)
+        assert choice.finish_reason == "length"
+        assert "<" not in str(summary(choice))
+    assert summary(ask(server, XML_CALL, stop="2")) == ("", "", [("grind", '{"grain":"1')], "stop")
+
+
+def test_reasoning_that_the_prompt_opens_or_the_client_declines(server):
+    assert summary(ask(server, THOUGHT[1:], chat_template_kwargs={"opens": True}))[:2] == (
+        "\nRye it is.",
+        "At once.\n\n",
+    )
+    assert summary(ask(server, THOUGHT, include_reasoning=False))[:2] == ("", "At once.\n\n")
+
+
+def test_without_callable_tools_a_call_is_text(server):
+    for settings in ({"tool_choice": "none"}, {"tools": None}):
+        assert summary(ask(server, XML_CALL, **settings)) == ("", "".join(XML_CALL), [], "stop")
+    assert server.complete("Go", **saying(server, THOUGHT))["choices"][0]["text"] == "".join(THOUGHT)
+
+
+def test_what_needs_constraints_is_refused(server):
+    strict = [{"type": "function", "function": {"name": "grind", "strict": True}}]
+    for settings, field in (
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "grind"}}}, "tool_choice"),
+        ({"tools": strict}, "tools[0].function.strict"),
+        ({"parallel_tool_calls": False}, "parallel_tool_calls"),
+    ):
+        response = server.client.post(CHAT, json={"messages": MESSAGES, "tools": TOOLS} | settings)
+        assert refusal(response)["param"] == field
+
+
+def test_flags_outrank_the_checkpoint(checkpoint, tiny_checkpoint):
+    flags = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "none")
+    with Server(checkpoint, *FLAGS, *flags) as server:
+        expected = ("", "".join(THOUGHT).rstrip(), [("grind", '{"sacks": 3}')], "tool_calls")
+        assert summary(ask(server, THOUGHT + JSON_CALL)) == expected
+    with pytest.raises(StartError, match="needs --tool-call-parser"):
+        Server(tiny_checkpoint("llama"), *FLAGS, "--enable-auto-tool-choice")
+
+
+@pytest.mark.parametrize("name", ["qwen3/chat_template.jinja", "qwen3.5/chat_template_nothink.jinja"])
+def test_published_templates_select_their_formats(checkpoint, shared_dir, tmp_path, name):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    shutil.copy(shared_dir / "tokenizers" / name, folder / "chat_template.jinja")
+    pieces = XML_CALL if "3.5" in name else JSON_CALL
+    with Server(folder, *FLAGS) as server:
+        # The whole prompt holds the markers, which would then be penalised from the start.
+        choice = ask(server, pieces, truncate_prompt_tokens=1)
+        assert (choice.message.tool_calls[0].function.name, choice.finish_reason) == ("grind", "tool_calls")
