@@ -5,10 +5,10 @@ import shutil
 
 import openai
 import pytest
-from tokenizers import Tokenizer
-
 from api import CHAT, FLAGS, MESSAGES, refusal
 from checkpoints import write_tiny
+from tokenizers import Tokenizer
+
 from server import Server, StartError
 
 PROPERTIES = {"grain": {"type": "string"}, "sacks": {"type": "integer"}, "note": {"type": ["string", "null"]}}
@@ -49,9 +49,9 @@ def server(checkpoint):
         yield server
 
 
-def saying(server, pieces):
+def saying(server, pieces, last=LAST):
     """Settings under which the pieces come in order: each is favoured over the next until it is penalised."""
-    tokens = [token for piece in [*pieces, LAST] for token in server.post("/tokenize", prompt=piece)["tokens"]]
+    tokens = [token for piece in [*pieces, last] for token in server.post("/tokenize", prompt=piece)["tokens"]]
     assert len(tokens) == len(pieces) + 1
     bias = {token: 100 - 8 * place for place, token in enumerate(tokens)}
     return {"logit_bias": bias, "repetition_penalty": 1000, "temperature": 0, "stop_token_ids": tokens[-1:]}
@@ -64,9 +64,9 @@ def summary(choice):
     return message.reasoning or "", message.content or "", calls, choice.finish_reason
 
 
-def ask(server, pieces, messages=MESSAGES, **settings):
+def ask(server, pieces, messages=MESSAGES, last=LAST, **settings):
     """The whole reply's choice, having checked that the SDK makes the same of the stream."""
-    body = {"tools": TOOLS} | saying(server, pieces) | settings
+    body = {"tools": TOOLS} | saying(server, pieces, last) | settings
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
         whole = client.chat.completions.create(model="tiny", messages=messages, extra_body=body).choices[0]
         with client.chat.completions.stream(model="tiny", messages=messages, extra_body=body) as stream:
@@ -150,3 +150,16 @@ def test_published_templates_select_their_formats(checkpoint, shared_dir, tmp_pa
         # The whole prompt holds the markers, which would then be penalised from the start.
         choice = ask(server, pieces, truncate_prompt_tokens=1)
         assert (choice.message.tool_calls[0].function.name, choice.finish_reason) == ("grind", "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"), [("kimi-k3", "kimi-k2.6/tiktoken.model"), ("kimi-k2.6", "kimi-k2.5/chat_template.jinja")]
+)
+def test_kimi_replies_start_where_the_prompt_ends(shared_dir, tmp_path, name, extra):
+    folder = write_tiny(tmp_path, "llama", vocab_size=163840)
+    (folder / "tokenizer.json").unlink()
+    for path in [*(shared_dir / "tokenizers" / name).iterdir(), shared_dir / "tokenizers" / extra]:
+        (folder / path.name).write_bytes(path.read_bytes())
+    with Server(folder, *FLAGS) as server:
+        for thinking, expected in (("enabled", (" rye", "")), ("disabled", ("", " rye"))):
+            assert summary(ask(server, [" rye"], thinking={"type": thinking}, last="[UNK]"))[:2] == expected
