@@ -1,13 +1,12 @@
-// The Hopper instructions that the delta rule's kernels use.
+// The Hopper instructions that only the delta rule's kernels use.
 #pragma once
 
 #include <cstdint>
 
+#include "backend/cuda/runtime/hopper.cuh"
 #include "backend/cuda/runtime/launch.cuh"
 
 namespace headrace::cuda::delta_rule {
-
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The shuffle shows the compiler that the whole warp branches alike on it.
 __device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
@@ -29,9 +28,6 @@ __device__ inline void start_copy(uint4& to, const void* from, bool zeros = fals
                "r"(zeros ? 0 : 16)
                : "memory");
 }
-
-// Until this thread's start_copy() calls have landed.
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Transposes the 8 x 8 matrix of which each quad holds a row, two 16-bit elements to a lane.
 __device__ inline uint32_t transpose_8x8(uint32_t fragment) {

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "backend/cuda/delta_rule/pool.h"
+#include "backend/cuda/runtime/activation.cuh"
 #include "backend/cuda/runtime/math.cuh"
 
 namespace headrace::cuda::delta_rule {
@@ -38,11 +39,6 @@ __device__ inline float fast_reciprocal(float x) {
 
 __device__ inline float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ inline float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -52,25 +52,6 @@ __device__ inline void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Orders this thread's ordinary accesses to shared memory with later ones by TMA or wgmma.
-__device__ inline void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-__device__ inline int cluster_rank() {
-  int rank = 0;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-// By every thread of the cluster that has not exited.
-__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same place in the shared memory of block `rank` of the cluster.
-__device__ inline uint32_t cluster_address(const void* pointer, int rank) {
-  uint32_t address = 0;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
-  return address;
-}
-
 // A barrier in shared memory. A phase ends when its arrivals and the bytes that they announced are all in.
 class Mbarrier {
  public:
@@ -82,11 +63,6 @@ class Mbarrier {
   __device__ static void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
-
-  // Arrives at this barrier's twin in block `rank` of the cluster.
-  __device__ void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
-  }
 
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
@@ -170,28 +146,11 @@ __device__ inline void tma_prefetch(const CUtensorMap& map, const int (&at)[5]) 
                : "memory");
 }
 
-// As tma_load, to the same place and barrier in each block of the cluster whose bit is set in `blocks`.
-__device__ inline void tma_load_multicast(void* to, const CUtensorMap& map, Mbarrier& barrier, int2 at,
-                                          uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(barrier.address()), "r"(at.x), "r"(at.y), "h"(blocks)
-      : "memory");
-}
-
-__device__ inline void copy_word_async(float* to, const float* from) {
+__device__ inline void copy_word_async(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Copies contiguous bytes. Both addresses and the size are multiples of 16.
-__device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Mbarrier& barrier,
-                                 CachePolicy policy = CachePolicy::kNormal) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(static_cast<uint64_t>(policy))
-      : "memory");
-}
+// Until this thread's cp.async copies have landed.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace headrace::cuda

@@ -3,6 +3,7 @@
 
 #include <cooperative_groups.h>
 
+#include "backend/cuda/runtime/hopper.cuh"
 #include "backend/cuda/runtime/math.cuh"
 #include "core/ids.h"
 #include "core/portable.h"
@@ -27,12 +28,11 @@ class LogitRow {
 
   __device__ void load(const float* logits) {
     for (int i = 4 * threadIdx.x; i < count_; i += 4 * kThreads) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                       static_cast<uint32_t>(__cvta_generic_to_shared(slice_ + i))),
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(slice_ + i)),
                    "l"(logits + first_ + i)
                    : "memory");
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_copies();
     __syncthreads();
   }
 

@@ -6,10 +6,6 @@
 
 namespace headrace::cuda::wide {
 
-__device__ inline void copy_word_async(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 // Copies 16 bytes if index < count. Given a plain `if`, the compiler keeps every copy's condition and spills registers.
 __device__ inline void copy_chunk_async(void* to, const void* from, int index, int count) {
   asm volatile(
@@ -23,8 +19,6 @@ __device__ inline void copy_chunk_async(void* to, const void* from, int index, i
 __device__ inline void arrive_after_copies(Mbarrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
 }
-
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Numbers the tiles, group after group, and finds them for a warp that asks in rising order. It looks at 32 groups at a
 // time, one in each lane.
