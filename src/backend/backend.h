@@ -27,7 +27,10 @@ struct BackendOptions {
   // If set, a sequence this long must fit. If not, it is the model's limit or what fits, whichever is less.
   std::optional<int> max_model_len;
   double gpu_memory_utilization = 0.9;
-  std::optional<int> pages;  // The arena's size, in place of what memory allows.
+  std::optional<int> pages;   // The arena's size, in place of what memory allows.
+  int64_t spill_bytes = 0;    // Host memory for pages that the prefix cache moves out of the arena.
+  int max_drafts = 0;         // For a row. No fewer than the model's drafter makes.
+  bool trace_drafts = false;  // For tests of a drafter, whose faults show nowhere else.
   bool enforce_eager = false;
   std::optional<Poison> poison;
   std::function<void(int64_t done, int64_t total)> on_progress;  // Of loading weights; may be empty.
@@ -37,7 +40,8 @@ struct BackendOptions {
 struct Capacity {
   std::string device_name;
   CacheLayout layout;
-  int pages = 0;  // At least layout.pages_for(max_model_len).
+  int pages = 0;        // At least layout.pages_for(max_model_len).
+  int spill_pages = 0;  // Numbered from `pages` on. They are in host memory, and only copies reach them.
   int max_model_len = 0;
   int64_t weight_bytes = 0;
   int64_t scratch_bytes = 0;
@@ -47,6 +51,11 @@ struct HardwareLimits {
   double read_bytes_per_second = 0;  // Measured.
   // Dense matrix products, as the maker rates the device; absent where that is not known.
   std::optional<double> bf16_flops, fp8_flops;
+};
+
+struct PageCopy {
+  Page from{};
+  Page to{};
 };
 
 // Runs steps over one prepared model. All calls come from one thread at a time, and take effect in their order.
@@ -68,6 +77,17 @@ class Backend {
 
   // Queues a step. It may return before the step has run.
   virtual void launch(Step step) = 0;
+
+  // A step with a constrained row stops short of its draws, so that the host can collect the step before it and work
+  // out the masks meanwhile. This call lets it go on, and must come before any other but that collect(). `fill` gets
+  // room for 1 + drafts masks (see core/constraint.h) for each such row, in the rows' order.
+  virtual void constrain(const std::function<void(std::span<uint32_t>)>& fill) = 0;
+
+  // Queues copies of whole pages, which take effect in their order.
+  virtual void copy_pages(std::span<const PageCopy> copies) = 0;
+
+  // Waits for all that is queued, and reads the bytes of a page of the arena.
+  virtual void read_page(Page page, std::span<std::byte> bytes) = 0;
 
   // Waits for the oldest step in flight.
   virtual StepResult collect() = 0;

@@ -1,9 +1,11 @@
 // What a back end's sampler computes. The arithmetic here is shared by the host and the GPU.
 //
-// For each drawn token, in this order: logprobs are taken from the model's raw distribution; the bias is added and
-// suppressed tokens are removed; penalties apply; the temperature divides; min-p, top-k and then top-p cut the tail,
-// keeping every token that ties with the last one kept; and the token with the largest sum of logit and Gumbel noise
-// wins. At temperature 0 the largest logit wins, and the lower id on a tie.
+// For each drawn token, in this order: logprobs are taken from the model's raw distribution; the bias is added, and
+// masked and suppressed tokens are removed, the latter unless the mask leaves no others; penalties apply; the
+// temperature divides; min-p, top-k and then top-p cut the tail, keeping every token that ties with the last one kept;
+// and the token with the largest sum of logit and Gumbel noise wins. At temperature 0 the largest logit wins, and the
+// lower id on a tie. Penalties count the drafts before a token as output. A drafter draws with the same temperature,
+// cuts and noise, and ignores the rest.
 #pragma once
 
 #include <cmath>
@@ -18,6 +20,7 @@ namespace headrace {
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxBiasedTokens = 1024;
 inline constexpr int kMaxSuppressedTokens = 256;
+inline constexpr int kMaxStopTokens = 256;
 
 struct Penalties {
   float repetition = 1;  // On tokens of the prompt or the output.
@@ -52,6 +55,7 @@ struct Sampling {
   std::vector<BiasedToken> biased;  // Distinct tokens.
   std::vector<Token> suppressed;    // Not drawn for any position below `suppressed_until`; never the whole vocabulary.
   int suppressed_until = 0;
+  std::vector<Token> stop_tokens;  // Drawing one stops the lane, and so does a draw that is not finite.
 };
 
 // Names the noise for the token that will stand at `position`. A draw thus depends on neither the batch nor preemption.

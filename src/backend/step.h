@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/drafts.h"
 #include "backend/sampling.h"
 #include "core/ids.h"
 
@@ -13,38 +14,79 @@ namespace headrace {
 
 // Stated by the scheduler, and never inferred from a length.
 enum class Phase : uint8_t {
-  kDecode,   // Runs the token that the lane drew last, which the host may not have seen yet. Always draws.
+  // Runs the token that the lane drew last, which the host may not have seen yet, and any drafts. It commits the caches
+  // and the lane to what was accepted. If the lane has stopped, it changes nothing and draws nothing.
+  kDecode,
   kPrefill,  // Runs the row's `tokens`.
 };
+
+// A copy of a prefill row's state as it stands after `position` of the sequence's tokens, which is within the row or at
+// its end. Rows can later read it as their state.
+struct Snapshot {
+  int position = 0;
+  std::span<const Page> state;
+};
+
+inline constexpr int kMaxRowSnapshots = 4;
 
 // The spans need to live only until Backend::launch returns.
 struct Row {
   Lane lane{};
   Phase phase = Phase::kPrefill;
-  int position = 0;               // How many of the sequence's tokens the caches already hold.
+  // How many of the sequence's tokens the caches already hold. For a decoding row only the lane knows that, since
+  // drafts may be in flight, and this is the most that it can be.
+  int position = 0;
   std::span<const Token> tokens;  // Empty when decoding.
 
-  std::span<const Page> kv_pages;     // Enough for position + token_count() tokens.
-  std::span<const Page> chunk_pages;  // Likewise, from the start of the row's chunk. A row lies within one chunk.
-  std::span<const Page> read_state;   // Empty if the row starts from a zero state.
-  std::span<const Page> write_state;  // Usually the same slot.
+  std::span<const Page> kv_pages;       // For position + token_count() tokens, and the drafter's reach if it proposes.
+  std::span<const Page> chunk_pages;    // Likewise, from the start of the row's chunk. A row lies within one chunk.
+  std::span<const Page> read_state;     // Empty if the row starts from a zero state.
+  std::span<const Page> write_state;    // Usually the same slot.
+  std::span<const Snapshot> snapshots;  // Ascending.
 
   bool draws = false;               // Whether to draw the token that follows the row's last.
   std::optional<int> top_logprobs;  // Without it, a drawn token comes with only `token` and `finite` set.
+  bool constrained = false;         // Whether its draws need masks: see Backend::constrain.
+
+  int drafts = 0;  // The most that a decoding row verifies. choose_drafts() says which.
+  Guess guess;
+
+  // The model's drafter caches the tokens of every row. After a draw it can also leave a proposal in the lane, for the
+  // next row only. One with a confidence head cuts that where the product of its confidences falls below the minimum.
+  int proposes = 0;
+  float min_confidence = 0;
+  Token following = 0;  // The token after the last of a row that does not draw, which a drafter may need.
 
   // Prompt logprobs: scored[i] is the token that follows tokens[first_scored + i].
   std::span<const Token> scored;
   int first_scored = 0;
   int top_scored_logprobs = 0;
 
-  int token_count() const { return phase == Phase::kDecode ? 1 : static_cast<int>(tokens.size()); }
+  // The most tokens that it runs.
+  int token_count() const { return phase == Phase::kDecode ? 1 + drafts : static_cast<int>(tokens.size()); }
 };
 
 // Decoding rows come first, and a lane has at most one row. A step may be empty.
 using Step = std::span<const Row>;
 
+// What one row that draws has added to its sequence.
+struct Run {
+  int count = 0;         // The accepted drafts and one token more, but none after a token that stops the lane.
+  int verified = 0;      // How many drafts it ran.
+  bool guessed = false;  // Whether they came from its guess.
+  Drafts proposal;       // What the drafter left in the lane.
+};
+
+// A drafter's draw under its raw distribution, with kMaxTopLogprobs alternatives.
+struct TracedDraft {
+  ScoredToken draw;
+  float confidence = 1;
+};
+
 struct StepResult {
-  std::vector<ScoredToken> drawn;   // One for each row that draws, in the rows' order.
+  std::vector<Run> runs;            // One for each row that draws, in the rows' order.
+  std::vector<ScoredToken> drawn;   // The tokens of those runs.
+  std::vector<TracedDraft> traced;  // With BackendOptions::trace_drafts, the drafts of those runs' proposals.
   std::vector<ScoredToken> scored;  // One for each scored token, in the rows' order.
   int64_t distinct_experts = 0;     // The routed experts that got a token, summed over the blocks.
 };

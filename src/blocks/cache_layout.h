@@ -41,7 +41,7 @@ struct CacheLayout {
   std::optional<ChunkLayout> chunks;  // If any block is chunked.
 
   // For the n-th attention block, the byte offset in its kind of page of that page's tokens * cached_values() values.
-  // Their order is the back end's own.
+  // Their order is the back end's own. The drafter's blocks follow the target's.
   std::vector<int64_t> kv_offsets;
 
   // The most pages that a sequence holds on its way to this many tokens.

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "blocks/blocks.h"
+#include "blocks/drafter.h"
 #include "core/dtype.h"
 #include "core/ids.h"
 
@@ -22,6 +24,7 @@ struct Model {
   std::vector<Block> blocks;
   Logits logits;
   std::vector<ResidualMix> mixes = {};  // None, or one before each block and a last one before the logits.
+  std::optional<Drafter> drafter = {};
 };
 
 }  // namespace headrace

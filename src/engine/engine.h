@@ -10,6 +10,7 @@
 #include "backend/backend.h"
 #include "backend/sampling.h"
 #include "blocks/model.h"
+#include "core/constraint.h"
 #include "core/ids.h"
 
 namespace headrace {
@@ -21,8 +22,9 @@ struct Generation {
   int max_tokens = 16;             // With 0, the prompt is only scored.
   std::vector<Token> stop_tokens;  // The end tokens too, unless they are to be ignored.
   Sampling sampling;
-  std::optional<int> logprobs;         // How many top logprobs come with each drawn token.
-  std::optional<int> prompt_logprobs;  // The same, for each token of the prompt but the first.
+  std::optional<int> logprobs;             // How many top logprobs come with each drawn token.
+  std::optional<int> prompt_logprobs;      // The same, for each token of the prompt but the first.
+  std::shared_ptr<Constraint> constraint;  // May be null. No other sequence has the same one.
 };
 
 enum class FinishReason : uint8_t {

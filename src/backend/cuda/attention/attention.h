@@ -16,6 +16,12 @@ struct KvCache {
   bool chunked = false;
 };
 
+// What a decoding row's tokens see, of the cache and of each other. Prefill is always causal, with no window.
+struct AttentionMask {
+  bool causal = true;  // Otherwise each token sees all of its row.
+  int window = 0;      // If not 0, only positions that differ from the token's own by less.
+};
+
 struct LatentAttentionArgs {
   int heads = 0;
   float scale = 0;
@@ -23,6 +29,7 @@ struct LatentAttentionArgs {
   Matrix expand;                       // BF16 [heads * 256][512]
   const float* frequencies = nullptr;  // [32]. Without them nothing is rotated.
 
+  AttentionMask mask;
   KvCache cache;
   PerToken<bf16> queries;           // [heads][192]. Prefill rotates them in place.
   PerToken<const bf16> compressed;  // [576], before the norm
@@ -37,6 +44,9 @@ size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits);
 
 void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
+
+// Only caches the tokens, and reads no query. It takes the rows of either phase, and can be captured for decoding.
+void latent_attention_append(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 
 struct GroupedAttentionShape {
   int heads = 0;
@@ -53,6 +63,7 @@ struct GroupedAttentionArgs {
   int temperature_interval = 0;        // With 0, queries have no temperature.
   float temperature_gain = 0;
 
+  AttentionMask mask;
   KvCache cache;
   PerToken<const bf16> queries, keys, values;  // As projected.
   PerToken<const bf16> gates;                  // [heads][head_size], before the sigmoid. Without data there is no gate.
@@ -65,5 +76,6 @@ size_t grouped_attention_workspace_bytes(const GroupedAttentionShape& shape, con
 
 void grouped_attention_decode(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 void grouped_attention_prefill(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream);
+void grouped_attention_append(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 
 }  // namespace headrace::cuda

@@ -32,10 +32,12 @@ struct DeltaRuleArgs {
 
 size_t delta_rule_workspace_bytes(int heads, const StepLimits& limits);
 
-// Advances each live row by its one token. Can be captured in a graph, and needs no workspace.
+// Advances each live row by its tokens, at most kRingTokens, as records that a later position rolls back. Can be
+// captured in a graph, and needs no workspace.
 void delta_rule_decode(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
 
 // Advances each row by its tokens, of which it has at least one. The rows are in the order of their tokens.
+// It also writes their snapshots.
 void delta_rule_prefill(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
 
 }  // namespace headrace::cuda

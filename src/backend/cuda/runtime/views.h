@@ -104,13 +104,14 @@ struct TokenCount {
 struct StepLimits {
   int rows = 0;
   int tokens = 0;
-  int context = 0;  // A row's position + token_count.
+  int context = 0;            // A row's position + token_count.
+  int decode_row_tokens = 1;  // The most tokens in a decoding row.
 };
 
 struct DeviceRow {
   static constexpr int kNoState = -1;
 
-  int first_token = 0;  // The row's place among the step's tokens. Decoding row i has token i.
+  int first_token = 0;  // The row's place among the step's tokens.
   int token_count = 0;  // 0 in a dead row, whose other fields are undefined.
   int position = 0;     // How many tokens the caches hold before this step.
   Lane lane{};
@@ -120,15 +121,27 @@ struct DeviceRow {
   int write_state = 0;
   int chunk_pages = 0;
   int chunk_position = 0;  // How many tokens of the row's chunk those pages hold before this step.
+  int first_snapshot = 0;  // Of a prefill row, in Rows::snapshots.
+  int snapshot_count = 0;
 };
 
-// The rows of one phase. The arrays are constant during the step.
+struct DeviceSnapshot {
+  int position = 0;  // As in headrace::Snapshot.
+  int state = 0;     // Where its slot starts in Rows::pages.
+};
+
+// The rows of one phase. The arrays are constant during a pass over the blocks.
 struct Rows {
   const DeviceRow* rows = nullptr;
   const Page* pages = nullptr;
   int count = 0;  // Dead rows included; only decoding has them.
   // A copy in host memory, valid during the call, for prefill only: graphs replay decoding with other rows.
   const DeviceRow* host_rows = nullptr;
+
+  int max_row_tokens = 1;  // For decoding: no row has more tokens, and no token lies at or beyond `tokens`.
+  int tokens = 0;
+  const DeviceSnapshot* snapshots = nullptr;  // For prefill, and likewise in host memory.
+  const DeviceSnapshot* host_snapshots = nullptr;
 };
 
 struct Arena {
