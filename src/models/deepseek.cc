@@ -111,10 +111,28 @@ std::vector<Block> deepseek_blocks(const Config& config, const WeightSource& lay
     blocks.emplace_back(rotary_latent_attention(config, layer));
     blocks.push_back(index < dense_layers ? Block(feed_forward(config, layer)) : experts(config, layer));
   }
-  // The layers that draft tokens follow the others.
-  const int draft_layers = config.integer("num_nextn_predict_layers", 0, kMaxLayers, 0);
-  for (int index = 0; index < draft_layers; ++index) (layers / (layers.trunk().layers + index)).spare_all();
   return blocks;
+}
+
+// They follow the other layers.
+std::vector<WeightSource> deepseek_mtp_places(const Config& config, const WeightSource& root) {
+  const int count = config.integer("num_nextn_predict_layers", 0, kMaxLayers, 0);
+  std::vector<WeightSource> places;
+  places.reserve(count);
+  for (int index = 0; index < count; ++index) places.push_back(root / "model.layers" / (root.trunk().layers + index));
+  return places;
+}
+
+MtpHead deepseek_mtp_head(const Config& config, const WeightSource& place) {
+  place.spare("embed_tokens.weight");  // These two are copies of the model's.
+  place.spare("shared_head.head.weight");
+  return {.body = {.embedding_norm = place.norm("enorm"),
+                   .feature_norm = place.norm("hnorm"),
+                   .join = place.fusion("eh_proj", 2),
+                   .attention = rotary_latent_attention(config, place),
+                   .mlp = experts(config, place),
+                   .feeds_back_normed = true},
+          .norm = place.norm("shared_head.norm")};
 }
 
 }  // namespace headrace

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "blocks/blocks.h"
+#include "blocks/drafter.h"
 #include "checkpoint/config.h"
 #include "models/weight_source.h"
 
@@ -26,6 +27,18 @@ std::vector<Block> llama4_blocks(const Config& config, const WeightSource& layer
 std::vector<Block> qwen3_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> qwen3_next_blocks(const Config& config, const WeightSource& layers);
 std::vector<Block> qwen3_5_blocks(const Config& config, const WeightSource& layers);
+
+// Multi-token prediction: a layer that was trained with the model to draft for it, and shares its embedding and head.
+struct MtpHead {
+  ChainDrafter body;
+  RmsNorm norm;  // Before the logits.
+};
+
+// Where a family stores such layers, and how it reads one.
+std::vector<WeightSource> deepseek_mtp_places(const Config& config, const WeightSource& root);
+std::vector<WeightSource> qwen_mtp_places(const Config& config, const WeightSource& root);
+MtpHead deepseek_mtp_head(const Config& config, const WeightSource& place);
+MtpHead qwen_mtp_head(const Config& config, const WeightSource& place);
 
 // Empty for a plain residual stream.
 std::vector<ResidualMix> kimi_linear_mixes(const Config& config, const WeightSource& body);

@@ -11,10 +11,16 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "core/error.h"
 #include "models/families.h"
 
 namespace headrace {
 namespace {
+
+struct Mtp {
+  std::vector<WeightSource> (*places)(const Config& config, const WeightSource& root);
+  MtpHead (*head)(const Config& config, const WeightSource& place);
+};
 
 // What the model types of one family have in common.
 struct Architecture {
@@ -22,6 +28,7 @@ struct Architecture {
   std::vector<ResidualMix> (*mixes)(const Config& config, const WeightSource& body) = nullptr;
   float norm_offset = 0;
   bool packs_only_experts = false;  // In its compressed-tensors releases.
+  const Mtp* mtp = nullptr;
 };
 
 struct Family {
@@ -31,16 +38,19 @@ struct Family {
   bool is_wrapped = false;  // All of the text model's tensors are under "language_model".
 };
 
-constexpr Architecture kDeepSeek{.blocks = deepseek_blocks, .packs_only_experts = true};
+constexpr Mtp kDeepSeekMtp{deepseek_mtp_places, deepseek_mtp_head};
+constexpr Mtp kQwenMtp{qwen_mtp_places, qwen_mtp_head};
+
+constexpr Architecture kDeepSeek{.blocks = deepseek_blocks, .packs_only_experts = true, .mtp = &kDeepSeekMtp};
 constexpr Architecture kKimiLinear{
     .blocks = kimi_linear_blocks, .mixes = kimi_linear_mixes, .packs_only_experts = true};
 constexpr Architecture kLlama4{.blocks = llama4_blocks, .packs_only_experts = true};
-constexpr Architecture kQwen35{.blocks = qwen3_5_blocks, .norm_offset = 1};
+constexpr Architecture kQwen35{.blocks = qwen3_5_blocks, .norm_offset = 1, .mtp = &kQwenMtp};
 
-// The vision towers, and Qwen's head that drafts tokens.
+// The vision towers.
 constexpr std::array<std::string_view, 2> kKimiSpares = {"vision_tower.", "mm_projector."};
 constexpr std::array<std::string_view, 2> kLlamaSpares = {"vision_model.", "multi_modal_projector."};
-constexpr std::array<std::string_view, 2> kQwenSpares = {"mtp.", "model.visual."};
+constexpr std::array<std::string_view, 1> kQwenSpares = {"model.visual."};
 
 constexpr std::array kFamilies = {
     Family{"deepseek_v3", kDeepSeek},
@@ -52,7 +62,7 @@ constexpr std::array kFamilies = {
     Family{"llama4", kLlama4, kLlamaSpares, true},
     Family{"llama4_text", kLlama4},
     Family{"qwen3", {qwen3_blocks}},
-    Family{"qwen3_next", {.blocks = qwen3_next_blocks, .norm_offset = 1}, kQwenSpares},
+    Family{"qwen3_next", {.blocks = qwen3_next_blocks, .norm_offset = 1, .mtp = &kQwenMtp}, kQwenSpares},
     Family{"qwen3_5", kQwen35, kQwenSpares},
     Family{"qwen3_5_text", kQwen35, kQwenSpares},
     Family{"qwen3_5_moe", kQwen35, kQwenSpares},
@@ -124,6 +134,24 @@ void add_ends(Model& model, bool is_tied, const WeightSource& root, const Weight
                                   : root.exact("lm_head", rows, hidden, Split::kRows, kDummyLogitDeviation)};
 }
 
+bool wants_mtp(const std::filesystem::path& folder, const std::optional<DrafterSource>& source) {
+  std::error_code ignored;
+  return source && (source->folder.empty() || std::filesystem::equivalent(source->folder, folder, ignored));
+}
+
+// The head reads what the model's own logits do: the last stream, after its norm.
+Drafter mtp_drafter(const Model& model, MtpHead head, const DrafterSource& source) {
+  return {.features = {.taps = {static_cast<int>(model.blocks.size())},
+                       .tap_norms = {model.logits.norm},
+                       .joint_norm = {},
+                       .fuse = {}},
+          .embedding = model.embedding,
+          .body = std::move(head.body),
+          .logits = {std::move(head.norm), model.logits.head},
+          .head_tokens = {},
+          .max_drafts = std::min(source.max_drafts.value_or(3), kMaxDrafts)};
+}
+
 std::optional<float> find_number(const Config& config, std::string_view key, float most) {
   const std::optional<double> value = config.find<double>(key);
   if (value && (*value < 0 || *value > most)) config.refuse(key, fmt::format("but must be from 0 to {}", most));
@@ -159,6 +187,13 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   if (family.architecture.mixes != nullptr) model.mixes = family.architecture.mixes(config, body);
   const Config& tying = config.has("tie_word_embeddings") ? config : outer;
   add_ends(model, tying.find<bool>("tie_word_embeddings").value_or(false), root, body);
+  const Mtp* mtp = family.architecture.mtp;
+  const std::vector<WeightSource> places = mtp != nullptr ? mtp->places(config, root) : std::vector<WeightSource>();
+  if (wants_mtp(folder, options.drafter)) {
+    if (places.empty()) throw SetupError(fmt::format("{} has no MTP head", folder.string()));
+    model.drafter = mtp_drafter(model, mtp->head(config, places.front()), *options.drafter);
+  }
+  for (const WeightSource& place : std::span(places).subspan(model.drafter ? 1 : 0)) place.spare_all();
   if (checkpoint) {
     for (const std::string_view prefix : family.spare_prefixes) checkpoint->spare_all(prefix);
     checkpoint->check_all_used();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 
@@ -7,10 +8,22 @@
 
 namespace headrace {
 
+enum class DraftMethod : uint8_t { kMtp, kEagle3, kDflash, kDspark };
+
+// Where the model's neural drafter comes from.
+struct DrafterSource {
+  std::optional<DraftMethod> method = {};  // If given, the drafter must be of this kind.
+  std::filesystem::path folder = {};       // Empty, or the model's own folder, for its MTP head.
+  // At least 1. The drafter makes no more than kMaxDrafts, or than its block gives. By default a block drafter makes
+  // all of those, and the others make 3.
+  std::optional<int> max_drafts = {};
+};
+
 struct LoadOptions {
   DType dtype = DType::kBFloat16;  // Of activations, caches and unquantised matrices; fp32 or BF16.
   bool quantize_fp8 = false;
-  bool dummy_weights = false;  // Needs only config.json.
+  bool dummy_weights = false;                 // Needs only config.json.
+  std::optional<DrafterSource> drafter = {};  // The other options hold for it too.
 };
 
 // Reads the config and the tensors' headers, but no weights. Every weight is found, with its shape, and every stored

@@ -131,4 +131,20 @@ std::vector<Block> qwen3_5_blocks(const Config& config, const WeightSource& laye
   return hybrid_blocks(config, layers, plain_projections);
 }
 
+std::vector<WeightSource> qwen_mtp_places(const Config& /*config*/, const WeightSource& root) { return {root / "mtp"}; }
+
+MtpHead qwen_mtp_head(const Config& config, const WeightSource& place) {
+  config.expect("mtp_num_hidden_layers", 1);
+  config.expect("mtp_use_dedicated_embeddings", false);
+  const WeightSource layer = place / "layers.0";
+  return {.body = {.embedding_norm = place.norm("pre_fc_norm_embedding"),
+                   .feature_norm = place.norm("pre_fc_norm_hidden"),
+                   .join = place.fusion("fc", 2),
+                   .attention = grouped_attention(config, layer, kAttention),
+                   .mlp = has_experts(config, 0) ? decltype(ChainDrafter::mlp)(experts(config, layer))
+                                                 : feed_forward(config, layer),
+                   .feeds_back_normed = true},
+          .norm = place.norm("norm")};
+}
+
 }  // namespace headrace

@@ -64,6 +64,11 @@ Weight WeightSource::output(std::string_view module, int cols) const {
   return projection(module, trunk_.hidden_size, cols, Split::kColumns, kDummyBlockGain / std::sqrt(trunk_.layers));
 }
 
+Weight WeightSource::fusion(std::string_view module, int streams) const {
+  const int hidden = trunk_.hidden_size;
+  return left_unquantized().projection(module, hidden, streams * hidden, Split::kReplicated, 1);
+}
+
 Weight WeightSource::exact(std::string_view module, int rows, int cols, Split split, double gain) const {
   return matrix(module, rows, cols, exact_format_, split, gain);
 }

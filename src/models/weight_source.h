@@ -75,6 +75,9 @@ class WeightSource {
   Weight input(std::string_view module, int rows, Split split = Split::kRows) const;
   Weight output(std::string_view module, int cols) const;
 
+  // A drafter's matrix that makes one stream of so many, laid side by side. Releases leave it unquantised.
+  Weight fusion(std::string_view module, int streams) const;
+
   // A matrix that is never kept quantised. As dummy, it multiplies its input's size by `gain`.
   Weight exact(std::string_view module, int rows, int cols, Split split, double gain = 1) const;
 
