@@ -6,8 +6,6 @@
 
 namespace headrace::cuda::attention {
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
-
 // The row as a cache sees it: a chunk is a sequence of its own.
 __device__ inline DeviceRow as_cached(const DeviceRow& row, bool chunked) {
   return {.first_token = row.first_token,

@@ -130,6 +130,4 @@ __device__ inline int first_row_of(const Matrix& matrix, const Tile& tile, int p
   return part == 0 ? row : min(row, matrix.groups * matrix.rows - C::kPartRows);
 }
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
-
 }  // namespace headrace::cuda::wide
