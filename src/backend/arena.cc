@@ -13,6 +13,9 @@
 namespace headrace {
 namespace {
 
+// Beside the lanes, a prefix cache gets room for this many sequences of the greatest length, if memory allows.
+constexpr int64_t kCachedSequences = 256;
+
 std::string in_gib(int64_t bytes) {
   const double gib = static_cast<double>(bytes) / (1 << 30);
   return fmt::format("{:.{}f} GiB", gib, gib < 1 ? 3 : 1);
@@ -84,6 +87,16 @@ int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) 
                        : fmt::format("Try {}.", fmt::join(remedies, ", or "))));
 }
 
+// The most positions that a row's KV pages may have to hold.
+int reach_of(const Row& row, const CacheLayout& layout) {
+  return row.position + row.token_count() + (row.proposes > 0 ? layout.drafter_reach : 0);
+}
+
+// A decoding row stands behind its `position` by at most the tokens of the one step in flight.
+bool may_be_in_earlier_chunk(const Row& row, const ChunkLayout& chunks) {
+  return row.phase == Phase::kDecode && chunks.offset_of(row.position) <= kMaxDrafts;
+}
+
 }  // namespace
 
 Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget) {
@@ -104,23 +117,33 @@ Capacity plan_capacity(const Model& model, const BackendOptions& options, const 
   if (affordable < needed_pages) refuse_for_memory(model, options, budget, layout, needed_pages);
 
   const int longest = options.max_model_len.value_or(model.max_positions);
-  const int64_t fillable = options.max_num_seqs * layout.pages_for(longest);
-  const int pages = options.pages.value_or(
-      static_cast<int>(std::min<int64_t>({affordable, fillable, std::numeric_limits<int>::max()})));
+  const int64_t fillable = (options.max_num_seqs + kCachedSequences) * layout.pages_for(longest);
+  const int64_t ample = std::max(budget.ample_cache_bytes / layout.page_bytes, layout.pages_for(longest));
+  constexpr int64_t kMostPages = std::numeric_limits<int>::max();
+  const int pages = options.pages.value_or(static_cast<int>(std::min({affordable, fillable, ample, kMostPages})));
   return {.device_name = budget.device_name,
           .layout = layout,
           .pages = pages,
+          .spill_pages = static_cast<int>(std::min(options.spill_bytes / layout.page_bytes, kMostPages - pages)),
           .max_model_len = static_cast<int>(std::min<int64_t>(longest, layout.tokens_in(pages))),
           .weight_bytes = budget.weight_bytes,
           .scratch_bytes = budget.scratch_bytes};
 }
 
 void check_pages(const Row& row, const CacheLayout& layout) {
-  invariant(std::ssize(row.kv_pages) * layout.page_tokens >= row.position + row.token_count(),
-            "a row has its KV pages");
+  invariant(std::ssize(row.kv_pages) * layout.page_tokens >= reach_of(row, layout), "a row has its KV pages");
   invariant(std::ssize(row.write_state) == layout.state_pages &&
                 (row.read_state.empty() || row.read_state.size() == row.write_state.size()),
             "a row has a whole state slot");
+  invariant(std::ssize(row.snapshots) <= (row.phase == Phase::kPrefill ? kMaxRowSnapshots : 0),
+            "only a prefill row has snapshots, and few");
+  int earliest = row.position;
+  for (const Snapshot& snapshot : row.snapshots) {
+    invariant(snapshot.position >= earliest && snapshot.position <= row.position + row.token_count(),
+              "snapshots ascend within their row");
+    invariant(std::ssize(snapshot.state) == layout.state_pages, "a snapshot has a whole state slot");
+    earliest = snapshot.position;
+  }
   if (!layout.chunks) return;
   invariant(row.token_count() <= layout.chunks->room_at(row.position), "a row lies within one chunk");
   invariant(std::ssize(row.chunk_pages) >= layout.chunks->pages_for(row.position, row.token_count()),
@@ -129,13 +152,18 @@ void check_pages(const Row& row, const CacheLayout& layout) {
 
 std::vector<Page> fresh_pages(Step step, const CacheLayout& layout) {
   std::vector<Page> fresh;
+  const auto add_started = [&](std::span<const Page> pages, int first, int end, int page_tokens) {
+    for (int page = ceil_div(first, page_tokens); page < ceil_div(end, page_tokens); ++page)
+      fresh.push_back(pages[page]);
+  };
   for (const Row& row : step) {
-    const auto add_started = [&](std::span<const Page> pages, int first, int page_tokens) {
-      const int end = ceil_div(first + row.token_count(), page_tokens);
-      for (int page = ceil_div(first, page_tokens); page < end; ++page) fresh.push_back(pages[page]);
-    };
-    add_started(row.kv_pages, row.position, layout.page_tokens);
-    if (layout.chunks) add_started(row.chunk_pages, layout.chunks->offset_of(row.position), layout.chunks->page_tokens);
+    add_started(row.kv_pages, row.position, reach_of(row, layout), layout.page_tokens);
+    if (layout.chunks && !may_be_in_earlier_chunk(row, *layout.chunks)) {
+      const int offset = layout.chunks->offset_of(row.position);
+      add_started(row.chunk_pages, offset, offset + row.token_count(), layout.chunks->page_tokens);
+    }
+    for (const Snapshot& snapshot : row.snapshots)
+      fresh.insert(fresh.end(), snapshot.state.begin(), snapshot.state.end());
     for (const Page page : row.write_state) {
       if (std::ranges::find(row.read_state, page) == row.read_state.end()) fresh.push_back(page);
     }

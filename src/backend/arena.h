@@ -14,18 +14,20 @@ struct MemoryBudget {
   int64_t available_bytes = 0;  // For weights, scratch and arena together.
   int64_t weight_bytes = 0;
   int64_t scratch_bytes = 0;
-  int64_t withheld_bytes = 0;  // Free, but beyond --gpu-memory-utilization.
+  int64_t withheld_bytes = 0;             // Free, but beyond --gpu-memory-utilization.
+  int64_t ample_cache_bytes = INT64_MAX;  // The arena takes more only to hold one sequence of the greatest length.
 };
 
-// Sizes the arena from what is left, but no larger than all lanes could fill, and settles `max_model_len`. If the model
-// does not fit, throws a SetupError that says how much memory it needs and which flags would help.
+// Sizes the arena from what is left, but no larger than the lanes and a prefix cache have use for, and settles
+// `max_model_len`. If the model does not fit, throws a SetupError that says how much memory it needs and which flags
+// would help.
 Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget);
 
 // A row's lists of pages must be long enough, and it must lie within one chunk.
 void check_pages(const Row& row, const CacheLayout& layout);
 
-// The pages whose contents before `step` mean nothing: those whose first token it writes, and states that it writes
-// unread.
+// Pages whose contents before `step` mean nothing, wherever its decoding rows turn out to stand: those whose first
+// token it may write, and states that it writes unread.
 std::vector<Page> fresh_pages(Step step, const CacheLayout& layout);
 
 }  // namespace headrace

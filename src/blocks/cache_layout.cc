@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "blocks/footprint.h"
+#include "blocks/inventory.h"
 #include "core/error.h"
 
 namespace headrace {
@@ -57,6 +58,14 @@ CacheLayout lay_out_cache(const Model& model) {
     }
   }
 
+  std::vector<int64_t> drafter_bytes;
+  if (model.drafter) {
+    for (const AttentionBlock* block : attention_blocks(*model.drafter)) {
+      token_bytes += drafter_bytes.emplace_back(kv_bytes(*block, model.dtype));
+    }
+    layout.drafter_reach = model.drafter->reach();
+  }
+
   const int64_t least_bytes = std::max(state_page_bytes, kPageTokenMultiple * std::max(token_bytes, chunk_token_bytes));
   // KV pages that no block uses stay empty, so let one last a whole sequence.
   layout.page_tokens = token_bytes > 0 ? tokens_to_match(least_bytes, token_bytes)
@@ -74,6 +83,10 @@ CacheLayout lay_out_cache(const Model& model) {
     int64_t& filled = is_chunked ? chunk_page_bytes : kv_page_bytes;
     layout.kv_offsets.push_back(filled);
     filled += (is_chunked ? chunk_page_tokens : layout.page_tokens) * bytes;
+  }
+  for (const int64_t bytes : drafter_bytes) {
+    layout.kv_offsets.push_back(kv_page_bytes);
+    kv_page_bytes += layout.page_tokens * bytes;
   }
   layout.page_bytes =
       round_up(std::max({kv_page_bytes, chunk_page_bytes, state_page_bytes, int64_t{1}}), kPageAlignment);

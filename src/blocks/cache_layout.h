@@ -43,6 +43,7 @@ struct CacheLayout {
   // For the n-th attention block, the byte offset in its kind of page of that page's tokens * cached_values() values.
   // Their order is the back end's own. The drafter's blocks follow the target's.
   std::vector<int64_t> kv_offsets;
+  int drafter_reach = 0;  // Drafter::reach(), if there is one.
 
   // The most pages that a sequence holds on its way to this many tokens.
   int64_t pages_for(int64_t tokens) const {

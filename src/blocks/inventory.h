@@ -13,8 +13,14 @@ using WeightList = std::vector<const Weight*>;
 WeightList weights_of(const GatedMlp& mlp);
 WeightList weights_of(const Block& block);
 
-// A tied head is the embedding's table, and is listed once.
+// Including those that it shares with its target.
+WeightList weights_of(const Drafter& drafter);
+
+// A tied head is the embedding's table, and is listed once. So is a weight that the drafter shares.
 WeightList weights_of(const Model& model);
+
+// In the order of their caches.
+std::vector<const AttentionBlock*> attention_blocks(const Drafter& drafter);
 
 // The size of a weight in its format, with its scales and without any padding.
 int64_t resident_bytes(const Weight& weight);

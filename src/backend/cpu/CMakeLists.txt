@@ -7,7 +7,7 @@ headrace_library(cpu_delta_rule
   PRIVATE hwy::hwy)
 
 headrace_library(cpu
-  SOURCES cpu_backend.cc executor.cc network.cc region.cc residual_stream.cc sampler.cc weight_store.cc
+  SOURCES cpu_backend.cc executor.cc network.cc region.cc residual_stream.cc sampler.cc turn.cc weight_store.cc
           kernels/attention.cc kernels/convolution.cc kernels/matmul.cc kernels/vector.cc
           layers/attention.cc layers/delta_rule.cc layers/mlp.cc layers/routed_experts.cc layers/router.cc
   PUBLIC headrace_arena headrace_cpu_delta_rule

@@ -7,40 +7,54 @@
 #include <cstring>
 #include <deque>
 #include <utility>
+#include <variant>
 
 #include "backend/arena.h"
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/vector.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/network.h"
+#include "core/constraint.h"
 #include "core/error.h"
 
 namespace headrace::cpu {
 namespace {
 
-// A launched step with all that it points to, and the sequences that were seated before it.
+// A launched step with all that it points to.
 struct QueuedStep {
-  std::vector<std::pair<Lane, Sampler>> bindings;
   std::vector<Row> rows;
   std::vector<std::vector<Token>> tokens;
   std::vector<std::vector<Page>> pages;
+  std::vector<std::vector<Snapshot>> snapshots;
+  std::vector<uint32_t> masks;
 
   void add(Row row) {
+    const auto keep = [&](std::span<const Page>& list) { list = pages.emplace_back(list.begin(), list.end()); };
     for (auto* list : {&row.tokens, &row.scored}) *list = tokens.emplace_back(list->begin(), list->end());
-    for (auto* list : {&row.kv_pages, &row.chunk_pages, &row.read_state, &row.write_state}) {
-      *list = pages.emplace_back(list->begin(), list->end());
-    }
+    for (auto* list : {&row.kv_pages, &row.chunk_pages, &row.read_state, &row.write_state}) keep(*list);
+    row.snapshots = snapshots.emplace_back(row.snapshots.begin(), row.snapshots.end());
+    for (Snapshot& snapshot : snapshots.back()) keep(snapshot.state);
     rows.push_back(row);
   }
 };
 
-// The machine has other work, so the caches get only half of what the weights and the scratch leave free.
+struct Binding {
+  Lane lane;
+  Sampler sampler;
+};
+
+using Command = std::variant<Binding, std::vector<PageCopy>, QueuedStep>;
+
+// The machine has other work, and a prefix cache fills whatever it is given. The caches therefore get a quarter of what
+// the weights and the scratch leave free, or up to half if one sequence needs that.
 MemoryBudget budget_for(int threads, int64_t weight_bytes, int64_t scratch_bytes) {
   const int64_t free = available_memory();
+  const int64_t left = std::max<int64_t>(free - weight_bytes - scratch_bytes, 0);
   return {.device_name = fmt::format("CPU ({} thread{}, {})", threads, threads == 1 ? "" : "s", vector_target()),
-          .available_bytes = free - std::max<int64_t>(free - weight_bytes - scratch_bytes, 0) / 2,
+          .available_bytes = free - left / 2,
           .weight_bytes = weight_bytes,
-          .scratch_bytes = scratch_bytes};
+          .scratch_bytes = scratch_bytes,
+          .ample_cache_bytes = left / 4};
 }
 
 // A step runs when it is collected, on the caller's thread and the pool's. Launching the next one thus delays no token.
@@ -49,14 +63,15 @@ class CpuBackend final : public Backend {
   CpuBackend(const Model& model, const BackendOptions& options)
       : model_(model),
         poison_(options.poison),
+        max_drafts_(options.max_drafts),
         executor_(usable_threads()),
         weights_(model.dtype),
         network_(model, options, weights_, executor_),
         capacity_(plan_capacity(model, options,
                                 budget_for(executor_.pool().size(), weights_.bytes(),
                                            executor_.workspace_bytes() + network_.scratch_bytes()))),
-        arena_(capacity_.pages * capacity_.layout.page_bytes + kArenaSlackBytes),
-        samplers_(options.max_num_seqs) {
+        arena_(all_pages() * capacity_.layout.page_bytes + kArenaSlackBytes),
+        lanes_(options.max_num_seqs) {
     executor_.allocate(network_.scratch_bytes());
     weights_.load(executor_.pool(), model.files != nullptr, options.on_progress);
   }
@@ -65,26 +80,49 @@ class CpuBackend final : public Backend {
 
   void bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt,
             std::span<const Token> output) override {
-    invariant(is_below(index_of(lane), std::ssize(samplers_)), "a lane is out of range");
-    next_.bindings.emplace_back(lane, Sampler(sampling, prompt, output));
+    invariant(is_below(index_of(lane), std::ssize(lanes_)), "a lane is out of range");
+    enqueue(Binding{lane, Sampler(sampling, prompt, output)});
   }
 
   void launch(Step step) override {
-    invariant(queue_.size() < kMaxStepsInFlight, "too many steps are in flight");
+    invariant(steps_in_flight_ < kMaxStepsInFlight, "too many steps are in flight");
+    QueuedStep queued;
     for (const Row& row : step) {
       check(row);
-      next_.add(row);
+      queued.add(row);
+      queued.masks.resize(queued.masks.size() + mask_words_of(row));
     }
-    queue_.push_back(std::exchange(next_, {}));
+    const bool is_constrained = !queued.masks.empty();
+    enqueue(std::move(queued));
+    awaits_masks_ = is_constrained;
+    ++steps_in_flight_;
+  }
+
+  void constrain(const std::function<void(std::span<uint32_t>)>& fill) override {
+    invariant(std::exchange(awaits_masks_, false), "no step awaits masks");
+    fill(std::get<QueuedStep>(queue_.back()).masks);
+  }
+
+  void copy_pages(std::span<const PageCopy> copies) override {
+    for (const auto& [from, to] : copies) {
+      invariant(is_below(index_of(from), all_pages()) && is_below(index_of(to), all_pages()), "a page is out of range");
+    }
+    enqueue(std::vector(copies.begin(), copies.end()));
+  }
+
+  void read_page(Page page, std::span<std::byte> bytes) override {
+    invariant(is_below(index_of(page), capacity_.pages) && std::ssize(bytes) <= capacity_.layout.page_bytes,
+              "a read lies within a page of the arena");
+    while (!queue_.empty()) run_next();
+    std::ranges::copy(bytes_of(page).first(bytes.size()), bytes.begin());
   }
 
   StepResult collect() override {
-    invariant(!queue_.empty(), "no step is in flight");
-    QueuedStep step = std::move(queue_.front());
-    queue_.pop_front();
-    for (auto& [lane, sampler] : step.bindings) samplers_[index_of(lane)] = std::move(sampler);
-    if (poison_) spread(*poison_, step.rows);
-    return network_.run(step.rows, arena_.data(), samplers_);
+    invariant(steps_in_flight_-- > 0, "no step is in flight");
+    while (results_.empty()) run_next();
+    StepResult result = std::move(results_.front());
+    results_.pop_front();
+    return result;
   }
 
   HardwareLimits measure_limits() override {
@@ -108,36 +146,88 @@ class CpuBackend final : public Backend {
  private:
   static bool is_below(int64_t index, int64_t end) { return index >= 0 && index < end; }
 
+  // Spill pages are no different from the others here.
+  int64_t all_pages() const { return int64_t{capacity_.pages} + capacity_.spill_pages; }
+
+  std::span<std::byte> bytes_of(Page page) const {
+    return arena_.bytes().subspan(index_of(page) * capacity_.layout.page_bytes, capacity_.layout.page_bytes);
+  }
+
+  size_t mask_words_of(const Row& row) const {
+    return row.constrained ? (1 + row.drafts) * mask_words(model_.vocabulary_size) : 0;
+  }
+
   void check(const Row& row) const {
-    invariant(is_below(index_of(row.lane), std::ssize(samplers_)), "a lane is out of range");
+    invariant(is_below(index_of(row.lane), std::ssize(lanes_)), "a lane is out of range");
     invariant(row.token_count() > 0, "a row has no tokens");
+    invariant(is_below(row.drafts, max_drafts_ + 1), "a row has too many drafts");
+    invariant(is_below(row.proposes, model_.drafter ? model_.drafter->max_drafts + 1 : 1), "a row proposes too many");
+    invariant(is_below(row.guess.count, Guess::kMaxTokens + 1), "a guess is too long");
     check_pages(row, capacity_.layout);
-    for (const auto pages : {row.kv_pages, row.chunk_pages, row.read_state, row.write_state}) {
+    const auto check_range = [&](std::span<const Page> pages) {
       for (const Page page : pages) invariant(is_below(index_of(page), capacity_.pages), "a page is out of range");
-    }
-    for (const auto tokens : {row.tokens, row.scored}) {
+    };
+    for (const auto pages : {row.kv_pages, row.chunk_pages, row.read_state, row.write_state}) check_range(pages);
+    for (const Snapshot& snapshot : row.snapshots) check_range(snapshot.state);
+    for (const auto tokens :
+         {row.tokens, row.scored, {row.guess.tokens, row.guess.tokens + row.guess.count}, {&row.following, 1}}) {
       for (const Token token : tokens) invariant(is_below(token, model_.vocabulary_size), "a token is out of range");
     }
   }
 
-  void spread(Poison poison, Step step) {
-    const int64_t page_bytes = capacity_.layout.page_bytes;
-    std::memset(executor_.scratch().data(), static_cast<int>(poison), executor_.scratch().size());
-    for (const Page page : fresh_pages(step, capacity_.layout)) {
-      std::memset(arena_.data() + index_of(page) * page_bytes, static_cast<int>(poison), page_bytes);
+  void enqueue(Command command) {
+    invariant(!awaits_masks_, "a step awaits its masks");
+    queue_.push_back(std::move(command));
+  }
+
+  void run_next() {
+    invariant(!awaits_masks_ || queue_.size() > 1, "a step awaits its masks");
+    std::visit([this](auto& command) { run(command); }, queue_.front());
+    queue_.pop_front();
+  }
+
+  void run(Binding& binding) { lanes_[index_of(binding.lane)] = {std::move(binding.sampler)}; }
+
+  void run(const std::vector<PageCopy>& copies) {
+    for (const auto& [from, to] : copies) std::memmove(bytes_of(to).data(), bytes_of(from).data(), bytes_of(to).size());
+  }
+
+  void run(const QueuedStep& step) {
+    if (poison_) spread(*poison_, step.rows);
+    std::vector<Turn> turns;
+    turns.reserve(step.rows.size());
+    std::span<const uint32_t> masks = step.masks;
+    for (const Row& row : step.rows) {
+      const Turn& turn = turns.emplace_back(row, lanes_[index_of(row.lane)], masks.first(mask_words_of(row)));
+      masks = masks.subspan(mask_words_of(row));
+      if (turn.tokens() > 0)
+        check_pages(turn.row(), capacity_.layout);  // Its real position may lie in an earlier chunk.
     }
+    results_.push_back(network_.run(turns, arena_.data()));
+  }
+
+  void spread(Poison poison, Step step) {
+    const auto fill = [&](std::span<std::byte> bytes) {
+      std::memset(bytes.data(), static_cast<int>(poison), bytes.size());
+    };
+    fill(executor_.scratch());
+    for (const Page page : fresh_pages(step, capacity_.layout)) fill(bytes_of(page));
   }
 
   const Model& model_;
   std::optional<Poison> poison_;
+  int max_drafts_;
   Executor executor_;
   WeightStore weights_;
   Network network_;
   Capacity capacity_;
   Region arena_;
-  std::vector<Sampler> samplers_;
-  QueuedStep next_;
-  std::deque<QueuedStep> queue_;
+  std::vector<LaneState> lanes_;
+
+  std::deque<Command> queue_;
+  std::deque<StepResult> results_;  // Of steps that have run, but are not collected.
+  int steps_in_flight_ = 0;
+  bool awaits_masks_ = false;  // The last command does.
 };
 
 }  // namespace

@@ -7,9 +7,10 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/executor.h"
+#include "backend/cpu/head.h"
 #include "backend/cpu/layers/layer.h"
 #include "backend/cpu/residual_stream.h"
-#include "backend/cpu/sampler.h"
+#include "backend/cpu/turn.h"
 
 namespace headrace::cpu {
 
@@ -22,34 +23,34 @@ class Network {
 
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
-  // `samplers` has one for each lane.
-  StepResult run(Step step, std::byte* arena, std::span<Sampler> samplers);
+  StepResult run(std::span<Turn> turns, std::byte* arena);
 
  private:
-  // A token of the pass whose logits are wanted.
+  // Consecutive tokens of the pass whose logits are wanted: one that is scored, or all after which a row may draw.
   struct Reading {
-    int token;
-    const Row* row;
-    const Token* scored;  // Null if the row draws here.
-    ScoredToken* result;
+    Turn* turn;
+    int first_token, tokens;
+    std::optional<int> scored;
+    int first_row = 0;  // In its tile of logits.
   };
 
-  void run_pass(std::byte* arena, std::span<Sampler> samplers, StepResult& result);
-  void embed(const Pass& pass, std::span<const Sampler> samplers);
-  void list_readings(StepResult& result);
-  void read_logits(const Pass& pass, Rows source, std::span<const Reading> readings, std::span<Sampler> samplers);
+  void run_pass(std::byte* arena);
+  void embed(const Pass& pass);
+  void list_readings();
+  void read_logits(const Pass& pass, Rows source, std::span<const Reading> readings);
 
   const Model& model_;
   Executor& executor_;
   int max_tokens_;
   std::vector<std::unique_ptr<Layer>> layers_;
   Norm final_norm_;
-  const Matrix* head_ = nullptr;
+  std::optional<Head> head_;
   std::optional<ResidualStream> stream_;
-  Buffer input_, logits_, sampler_rows_;
+  Buffer input_;
   int64_t scratch_bytes_ = 0;
 
   std::vector<Segment> segments_;
+  std::vector<Turn*> turns_;  // Of each segment.
   std::vector<Reading> readings_;
   std::vector<uint8_t> reached_experts_;
 };

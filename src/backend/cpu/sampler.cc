@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <limits>
 #include <numbers>
 #include <utility>
 
@@ -12,8 +11,7 @@
 namespace headrace::cpu {
 namespace {
 
-// Stands for a suppressed token. It is finite so that the row still has a finite maximum.
-constexpr float kRemoved = std::numeric_limits<float>::lowest();
+bool allows(Mask mask, Token token) { return (mask[token / 32] >> token % 32 & 1) != 0; }
 
 // Keys order as their floats do.
 uint32_t to_key(float value) {
@@ -114,34 +112,52 @@ Sampler::Sampler(Sampling sampling, std::span<const Token> prompt, std::span<con
   for (const Token token : output) ++history_[token].times_in_output;
 }
 
-ScoredToken Sampler::draw(const LogitRow& row, int position, std::optional<int> top_logprobs) {
+ScoredToken Sampler::draw(const LogitRow& row, int position, Mask mask, std::optional<int> top_logprobs) {
   const bool finite = finite_maximum(row.logits).has_value();
-  last_token_ = finite ? choose(row, position) : 0;
-  if (sampling_.distribution.penalties.any()) ++history_[last_token_].times_in_output;
-  return top_logprobs ? score_token(row, last_token_, *top_logprobs)
-                      : ScoredToken{.token = last_token_, .finite = finite};
+  const Token token = finite ? choose(adjust(row, position, mask), position, row.weights) : 0;
+  if (sampling_.distribution.penalties.any()) ++history_[token].times_in_output;
+  return top_logprobs ? score_token(row, token, *top_logprobs) : ScoredToken{.token = token, .finite = finite};
 }
 
-void Sampler::adjust(std::span<float> logits, int position) const {
+Token Sampler::draft(const LogitRow& row, int position) const {
+  return finite_maximum(row.logits) ? choose(row.logits, position, row.weights) : 0;
+}
+
+bool Sampler::stops_at(Token token) const { return std::ranges::count(sampling_.stop_tokens, token) > 0; }
+
+std::span<const float> Sampler::adjust(const LogitRow& row, int position, Mask mask) const {
+  const std::span logits(row.adjusted, row.logits.size());
+  const int vocabulary_size = static_cast<int>(logits.size());
+  std::ranges::copy(row.logits, logits.begin());
   for (const auto& [token, bias] : sampling_.biased) logits[token] += bias;
   for (const auto& [token, seen] : history_) {
     const float penalized = sampling_.distribution.penalties.apply(logits[token], seen.in_prompt, seen.times_in_output);
     logits[token] = std::clamp(penalized, kRemoved / 2, -kRemoved / 2);
   }
-  if (position >= sampling_.suppressed_until) return;
-  for (const Token token : sampling_.suppressed) logits[token] = kRemoved;
+  if (!mask.empty()) {
+    for (Token token = 0; token < vocabulary_size; ++token)
+      logits[token] = allows(mask, token) ? logits[token] : kRemoved;
+  }
+  if (position < sampling_.suppressed_until && (mask.empty() || allows_unsuppressed(mask, vocabulary_size))) {
+    for (const Token token : sampling_.suppressed) logits[token] = kRemoved;
+  }
+  return logits;
 }
 
-Token Sampler::choose(const LogitRow& row, int position) const {
+bool Sampler::allows_unsuppressed(Mask mask, int vocabulary_size) const {
+  for (Token token = 0; token < vocabulary_size; ++token) {
+    if (allows(mask, token) && std::ranges::count(sampling_.suppressed, token) == 0) return true;
+  }
+  return false;
+}
+
+Token Sampler::choose(std::span<const float> logits, int position, float* weights) const {
   const Distribution& distribution = sampling_.distribution;
-  const std::span logits(row.adjusted, row.logits.size());
-  std::ranges::copy(row.logits, logits.begin());
-  adjust(logits, position);
   const float largest = finite_maximum(logits).value_or(logits.front());
   auto winner = static_cast<Token>(std::ranges::find(logits, largest) - logits.begin());
   if (distribution.temperature == 0) return winner;
 
-  const float floor = least_kept(logits, largest, distribution, row.weights);
+  const float floor = least_kept(logits, largest, distribution, weights);
   const uint64_t stream = noise_stream(distribution.seed, position);
   float best = gumbel_noise(stream, winner);
   for (Token token = 0; token < std::ssize(logits); ++token) {

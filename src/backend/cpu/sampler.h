@@ -1,6 +1,8 @@
 // Draws and scores tokens as backend/sampling.h lays down.
 #pragma once
 
+#include <cstdint>
+#include <limits>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -16,6 +18,11 @@ struct LogitRow {
   float* weights;
 };
 
+// The logit of a token that cannot be drawn. It is finite so that the row still has a finite maximum.
+inline constexpr float kRemoved = std::numeric_limits<float>::lowest();
+
+using Mask = std::span<const uint32_t>;  // As in core/constraint.h.
+
 ScoredToken score_token(const LogitRow& row, Token token, int top_logprobs);
 
 // One sequence's settings, and what it has seen.
@@ -24,10 +31,13 @@ class Sampler {
   Sampler() = default;
   Sampler(Sampling sampling, std::span<const Token> prompt, std::span<const Token> output);
 
-  // Draws the token that will stand at `position`.
-  ScoredToken draw(const LogitRow& row, int position, std::optional<int> top_logprobs);
+  // Draws the token that will stand at `position`. An empty mask allows every token.
+  ScoredToken draw(const LogitRow& row, int position, Mask mask, std::optional<int> top_logprobs);
 
-  Token last_token() const { return last_token_; }
+  // Draws as a drafter does. It returns some token even if the logits are not finite.
+  Token draft(const LogitRow& row, int position) const;
+
+  bool stops_at(Token token) const;
 
  private:
   struct History {
@@ -35,12 +45,12 @@ class Sampler {
     uint32_t times_in_output = 0;
   };
 
-  void adjust(std::span<float> logits, int position) const;
-  Token choose(const LogitRow& row, int position) const;
+  std::span<const float> adjust(const LogitRow& row, int position, Mask mask) const;
+  bool allows_unsuppressed(Mask mask, int vocabulary_size) const;
+  Token choose(std::span<const float> logits, int position, float* weights) const;
 
   Sampling sampling_;
   std::unordered_map<Token, History> history_;  // Empty without penalties.
-  Token last_token_ = 0;
 };
 
 }  // namespace headrace::cpu

@@ -90,7 +90,12 @@ class DeltaRuleLayer final : public Layer {
     const Rows mixed = executor.rows(mixed_);
     const delta_rule::Operation operation = operation_on(in, mixed);
     for_each_head(pass, executor, block_.heads, [&](const Segment& segment, int head) {
-      delta_rule::HeadRun(operation, row_of(pass, segment), head, segment.row->phase == Phase::kDecode).finish();
+      delta_rule::HeadRun run(operation, row_of(pass, segment), head, segment.row->phase == Phase::kDecode);
+      for (const Snapshot& snapshot : segment.snapshots()) {
+        run.run_until(snapshot.position - segment.position);
+        run.write_checkpoint(layout_.slot(page_of(pass, snapshot.state)));
+      }
+      run.finish();
       for (int token = segment.first_token; token < segment.first_token + segment.tokens; ++token) {
         normalize_and_gate(mixed[token] + head * kHeadSize, in.gate[token] + head * kHeadSize);
       }
@@ -127,14 +132,26 @@ class DeltaRuleLayer final : public Layer {
       std::byte* page = page_of(pass, slot);
       return page == nullptr ? nullptr : page + layout_.window_offset() + channel * size_of(window_type_);
     };
-    convolve({.values = channels.from(segment.first_token, channel),
-              .tokens = segment.tokens,
-              .position = segment.position,
-              .filter = &filters_[channel],
-              .channels = layout_.window_channels(),
-              .window_type = window_type_,
-              .read_window = window_of(segment.read_state()),
-              .write_window = window_of(segment.row->write_state)});
+    // A run without tokens only copies the window.
+    int done = 0;
+    const auto run_until = [&](int end, std::span<const Page> from, std::span<const Page> to) {
+      convolve({.values = channels.from(segment.first_token + done, channel),
+                .tokens = end - done,
+                .position = segment.position + done,
+                .filter = &filters_[channel],
+                .channels = layout_.window_channels(),
+                .window_type = window_type_,
+                .read_window = window_of(from),
+                .write_window = window_of(to)});
+      done = end;
+    };
+    const std::span<const Page> own = segment.row->write_state;
+    run_until(0, segment.read_state(), own);
+    for (const Snapshot& snapshot : segment.snapshots()) {
+      run_until(snapshot.position - segment.position, own, own);
+      run_until(done, own, snapshot.state);
+    }
+    run_until(segment.tokens, own, own);
   }
 
   delta_rule::Operation operation_on(const Projections& in, Rows out) const {

@@ -1,6 +1,7 @@
 // A layer is a block, prepared for the CPU.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -21,7 +22,15 @@ struct Segment {
   int tokens = 0;
   int position = 0;  // Of the first token, in the sequence.
 
-  std::span<const Page> read_state() const { return position == row->position ? row->read_state : row->write_state; }
+  int done() const { return position - row->position; }  // How many of the row's tokens earlier passes ran.
+  bool ends_row() const { return done() + tokens == row->token_count(); }
+  std::span<const Page> read_state() const { return done() == 0 ? row->read_state : row->write_state; }
+
+  // Those of the row's snapshots that fall within the segment or on its edges.
+  std::span<const Snapshot> snapshots() const {
+    return {std::ranges::lower_bound(row->snapshots, position, {}, &Snapshot::position),
+            std::ranges::upper_bound(row->snapshots, position + tokens, {}, &Snapshot::position)};
+  }
 };
 
 // As much of a step as goes through the layers at once.

@@ -1,0 +1,59 @@
+#include "backend/cpu/turn.h"
+
+#include <utility>
+
+#include "core/constraint.h"
+#include "core/error.h"
+
+namespace headrace::cpu {
+
+Turn::Turn(const Row& row, LaneState& lane, std::span<const uint32_t> masks)
+    : row_(row),
+      lane_(lane),
+      masks_(masks),
+      anchor_(lane.anchor),
+      idle_(row.phase == Phase::kDecode && lane.stopped),
+      scored_(row.scored.size()) {
+  const Drafts proposal = std::exchange(lane.proposal, {});
+  if (row.phase == Phase::kPrefill) {
+    lane.position = row.position + row.token_count();
+  } else if (!idle_) {
+    invariant(lane.position <= row.position, "a decoding row's position bounds its lane's");
+    drafts_ = choose_drafts(anchor_, lane.position, row.guess, proposal, row.drafts);
+    guessed_ = drafts_.count > 0 && row.guess.holds(anchor_, lane.position);
+    row_.position = lane.position;
+    row_.drafts = drafts_.count;
+  }
+}
+
+Token Turn::token(int index) const {
+  if (row_.phase == Phase::kPrefill) return row_.tokens[index];
+  return index == 0 ? anchor_ : drafts_.tokens[index - 1];
+}
+
+void Turn::score(int index, const LogitRow& logits) {
+  scored_[index] = score_token(logits, row_.scored[index], row_.top_scored_logprobs);
+}
+
+bool Turn::draw(const LogitRow& logits) {
+  const int index = static_cast<int>(drawn_.size());
+  const size_t words = masks_.empty() ? 0 : mask_words(static_cast<int>(logits.logits.size()));
+  if (row_.phase == Phase::kDecode) ++lane_.position;
+  const ScoredToken& drawn = drawn_.emplace_back(
+      lane_.sampler.draw(logits, lane_.position, masks_.subspan(index * words, words), row_.top_logprobs));
+  lane_.anchor = drawn.token;
+  lane_.stopped = !drawn.finite || lane_.sampler.stops_at(drawn.token);
+  return !lane_.stopped && index < drafts_.count && drawn.token == drafts_.tokens[index];
+}
+
+void Turn::report(StepResult& result) const {
+  result.scored.insert(result.scored.end(), scored_.begin(), scored_.end());
+  if (row_.phase == Phase::kPrefill && !row_.draws) return;
+  result.runs.push_back({.count = static_cast<int>(drawn_.size()),
+                         .verified = drafts_.count,
+                         .guessed = guessed_,
+                         .proposal = lane_.proposal});
+  result.drawn.insert(result.drawn.end(), drawn_.begin(), drawn_.end());
+}
+
+}  // namespace headrace::cpu
