@@ -21,6 +21,7 @@ option(HEADRACE_TESTS "Build the tests and benchmarks" ON)
 include(cmake/compilers.cmake)
 include(cmake/targets.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/xgrammar.cmake)
 
 headrace_bundle(python/headrace/template_worker.py share/headrace/template_worker.py)
 

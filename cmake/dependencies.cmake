@@ -2,26 +2,32 @@
 # are installed into the user's cache, once for each version of the lock.
 
 set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock")
-find_program(Python_EXECUTABLE python3 DOC "A Python with py-rattler, which installs them if there is no micromamba")
+find_program(Python_EXECUTABLE python3 DOC "A Python with pip, and with py-rattler if there is no micromamba")
 
-function(install_locked_packages result)
-  set(lock "${PROJECT_SOURCE_DIR}/deps/conda.lock")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${lock}")
+# Sets `result` to the folder NAME-<digest of the lock> in the cache, which the function `install`, given the lock and
+# the folder, makes if it is missing.
+function(install_once name lock install result)
+  set(path "${PROJECT_SOURCE_DIR}/${lock}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
   set(cache "$ENV{XDG_CACHE_HOME}")
   if(NOT cache)
     set(cache "$ENV{HOME}/.cache")
   endif()
-  file(SHA256 "${lock}" digest)
+  file(SHA256 "${path}" digest)
   string(SUBSTRING ${digest} 0 12 digest)
-  set(prefix "${cache}/headrace/deps-${digest}")
-  set(${result} "${prefix}" PARENT_SCOPE)
+  set(folder "${cache}/headrace/${name}-${digest}")
+  set(${result} "${folder}" PARENT_SCOPE)
 
-  file(LOCK "${prefix}.lock" GUARD FUNCTION)
-  if(EXISTS "${prefix}/complete")
-    return()
+  file(LOCK "${folder}.lock" GUARD FUNCTION)
+  if(NOT EXISTS "${folder}/complete")
+    message(STATUS "Installing ${lock} into ${folder}")
+    file(REMOVE_RECURSE "${folder}")
+    cmake_language(CALL ${install} "${path}" "${folder}")
+    file(TOUCH "${folder}/complete")
   endif()
-  message(STATUS "Installing deps/conda.lock into ${prefix}")
-  file(REMOVE_RECURSE "${prefix}")
+endfunction()
+
+function(install_conda_packages lock prefix)
   find_program(HEADRACE_MICROMAMBA micromamba)
   if(HEADRACE_MICROMAMBA)
     file(STRINGS "${lock}" packages)
@@ -31,7 +37,6 @@ function(install_locked_packages result)
     execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/deps/install_conda_lock.py" "${lock}"
                             "${prefix}" COMMAND_ERROR_IS_FATAL ANY)
   endif()
-  file(TOUCH "${prefix}/complete")
 endfunction()
 
 # Puts each shared library into lib/ under its soname.
@@ -51,7 +56,7 @@ endfunction()
 
 set(prefix "${HEADRACE_DEPENDENCIES}")
 if(NOT prefix)
-  install_locked_packages(prefix)
+  install_once(deps deps/conda.lock install_conda_packages prefix)
 endif()
 list(PREPEND CMAKE_PREFIX_PATH "${prefix}")
 
