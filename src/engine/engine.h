@@ -1,6 +1,7 @@
 // Turns token prompts into streams of tokens: the scheduler and a back end, driven by a thread of their own.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -28,10 +29,11 @@ struct Generation {
 };
 
 enum class FinishReason : uint8_t {
-  kStop,       // The last token is a stop token.
-  kLength,     // `max_tokens` were drawn.
-  kNonFinite,  // The model's values overflowed for this sequence.
-  kFailed,     // The device failed, or the engine is stopping.
+  kStop,              // The last token is a stop token.
+  kLength,            // `max_tokens` were drawn.
+  kNonFinite,         // The model's values overflowed for this sequence.
+  kConstraintFailed,  // Its constraint threw.
+  kFailed,            // The device failed, or the engine is stopping.
 };
 
 // What one step added to one sequence.
@@ -40,6 +42,13 @@ struct Progress {
   std::vector<ScoredToken> prompt;  // All prompt logprobs at once, in the sequence's first Progress.
   std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // If set, no more follows.
+};
+
+struct DraftStats {
+  int64_t rounds = 0;  // Rows that verified a draft.
+  int64_t verified = 0;
+  int64_t accepted = 0;
+  std::array<int64_t, kMaxDrafts> accepted_at = {};  // By a draft's place in its row.
 };
 
 struct EngineStats {
@@ -52,6 +61,7 @@ struct EngineStats {
   int64_t steps = 0;
   int64_t decode_steps = 0;             // Steps with only decoding rows.
   int64_t decode_distinct_experts = 0;  // StepResult::distinct_experts, summed over those steps.
+  DraftStats drafts;
   double step_seconds = 0;  // How long the present step has taken so far. It grows without end if the device hangs.
   bool failed = false;      // The back end threw, and the engine serves no more.
 };

@@ -1,18 +1,37 @@
 #include "engine/pipeline.h"
 
 #include <optional>
+#include <ranges>
 #include <utility>
 
 namespace headrace {
+namespace {
 
-Pipeline::Pipeline(Backend& backend, const BackendOptions& options)
+void count_drafts(const Run& run, DraftStats& stats) {
+  if (run.verified == 0) return;
+  ++stats.rounds;
+  stats.verified += run.verified;
+  stats.accepted += run.count - 1;
+  for (int place = 0; place < run.count - 1; ++place) ++stats.accepted_at[place];
+}
+
+}  // namespace
+
+Pipeline::Pipeline(Backend& backend, const BackendOptions& options, std::unique_ptr<DraftPolicy> policy)
     : backend_(backend),
       scheduler_({.lanes = options.max_num_seqs,
                   .step_tokens = options.max_num_batched_tokens,
                   .pages = backend.capacity().pages,
-                  .layout = backend.capacity().layout}) {}
+                  .layout = backend.capacity().layout,
+                  .max_model_len = backend.capacity().max_model_len}),
+      policy_(std::move(policy)) {}
 
 void Pipeline::add(SequenceId id, Generation generation) {
+  // A lane that runs past a stop token wastes a step, and no more: the output ends there in any case.
+  const auto lane_stops = generation.stop_tokens | std::views::take(kMaxStopTokens);
+  generation.sampling.stop_tokens.assign(lane_stops.begin(), lane_stops.end());
+  if (generation.constraint)
+    masker_.add(id, std::move(generation.constraint), static_cast<int>(generation.prompt.size()));
   open_.emplace(id, Open{.sampling = std::move(generation.sampling),
                          .output = SequenceOutput(std::move(generation.stop_tokens)),
                          .uncounted_prompt_tokens = static_cast<int>(generation.prompt.size())});
@@ -25,17 +44,29 @@ void Pipeline::add(SequenceId id, Generation generation) {
 void Pipeline::cancel(SequenceId id) {
   open_.erase(id);
   scheduler_.remove(id);
+  masker_.remove(id);
+  if (policy_) policy_->remove(id);
 }
 
 void Pipeline::launch_steps() {
   while (scheduler_.steps_in_flight() < Backend::kMaxStepsInFlight) {
-    const Plan plan = scheduler_.plan();
+    Plan plan = scheduler_.plan();
     if (plan.rows.empty()) return;
-    for (const Admission& admission : plan.admissions) {
-      backend_.bind(admission.lane, open_.at(admission.sequence).sampling, admission.prompt, admission.output);
-    }
-    backend_.launch(plan.rows);
+    launch(plan);
   }
+}
+
+void Pipeline::launch(Plan& plan) {
+  for (const Admission& admission : plan.admissions) {
+    backend_.bind(admission.lane, open_.at(admission.sequence).sampling, admission.prompt, admission.output);
+  }
+  if (policy_) {
+    scheduler_.add_drafts(plan, policy_->wish(plan, scheduler_));
+    policy_->launched(plan);
+  }
+  masker_.mark_rows(plan);
+  backend_.launch(plan.rows);
+  if (scheduler_.steps_in_flight() == 1) masker_.fill_masks(backend_);
 }
 
 std::vector<Progress> Pipeline::collect_step() {
@@ -46,18 +77,29 @@ std::vector<Progress> Pipeline::collect_step() {
     totals_.decode_distinct_experts += result.distinct_experts;
   }
 
+  const std::vector<RowResult> rows = scheduler_.land(result);
+  if (policy_) policy_->landed(rows);
   std::vector<Progress> news;
-  news.reserve(result.drawn.size());
-  for (const RowResult& row : scheduler_.land(result)) {
-    Open& open = open_.at(row.sequence);
-    std::optional<Progress> progress = open.output.take(row);
+  news.reserve(rows.size());
+  for (const RowResult& row : rows) {
+    std::optional<Progress> progress = take(row);
     if (!progress) continue;
-    totals_.prompt_tokens += std::exchange(open.uncounted_prompt_tokens, 0);
-    totals_.generated_tokens += std::ssize(progress->tokens);
     if (progress->finish) cancel(row.sequence);
     news.push_back(std::move(*progress));
   }
+  masker_.fill_masks(backend_);
   return news;
+}
+
+std::optional<Progress> Pipeline::take(const RowResult& row) {
+  if (!masker_.follow(row)) return Progress{.sequence = row.sequence, .finish = FinishReason::kConstraintFailed};
+  Open& open = open_.at(row.sequence);
+  std::optional<Progress> progress = open.output.take(row);
+  if (!progress) return std::nullopt;
+  totals_.prompt_tokens += std::exchange(open.uncounted_prompt_tokens, 0);
+  totals_.generated_tokens += std::ssize(progress->tokens);
+  count_drafts(row.run, totals_.drafts);
+  return progress;
 }
 
 std::vector<Progress> Pipeline::abandon() {

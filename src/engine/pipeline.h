@@ -2,10 +2,14 @@
 #pragma once
 
 #include <map>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/draft_policy.h"
 #include "engine/engine.h"
+#include "engine/masker.h"
 #include "engine/sequence_output.h"
 #include "scheduler/scheduler.h"
 
@@ -13,7 +17,8 @@ namespace headrace {
 
 class Pipeline {
  public:
-  Pipeline(Backend& backend, const BackendOptions& options);
+  // Without a policy there are no drafts.
+  Pipeline(Backend& backend, const BackendOptions& options, std::unique_ptr<DraftPolicy> policy = nullptr);
 
   // Ids ascend.
   void add(SequenceId id, Generation generation);
@@ -39,8 +44,13 @@ class Pipeline {
     int uncounted_prompt_tokens;  // A prompt counts once, when it has run, however often it is recomputed.
   };
 
+  void launch(Plan& plan);
+  std::optional<Progress> take(const RowResult& row);
+
   Backend& backend_;
   Scheduler scheduler_;
+  std::unique_ptr<DraftPolicy> policy_;
+  Masker masker_;
   std::map<SequenceId, Open> open_;
   EngineStats totals_;
 };

@@ -8,15 +8,18 @@
 namespace headrace {
 namespace {
 
-std::span<const ScoredToken> take_front(std::span<const ScoredToken>& tokens, size_t count) {
-  invariant(count <= tokens.size(), "a step's result has a token for each that its rows asked for");
-  return std::exchange(tokens, tokens.subspan(count)).first(count);
+template <typename T>
+std::span<const T> take_front(std::span<const T>& values, size_t count) {
+  invariant(count <= values.size(), "a step's result has all that its rows asked for");
+  return std::exchange(values, values.subspan(count)).first(count);
 }
 
 }  // namespace
 
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : step_tokens_(limits.step_tokens), seats_(limits.lanes, limits.pages, limits.layout) {}
+    : step_tokens_(limits.step_tokens),
+      max_model_len_(limits.max_model_len),
+      seats_(limits.lanes, limits.pages, limits.layout) {}
 
 void Scheduler::add(SequenceId id, Demand demand) {
   invariant(!demand.prompt.empty() && seats_.could_hold(std::ssize(demand.prompt) + demand.max_tokens),
@@ -42,14 +45,15 @@ Plan Scheduler::plan() {
   const auto add_row = [&](SequenceId id, Sequence& sequence) {
     auto [row, closed_chunk] = sequence.plan_row(budget);
     plan.rows.push_back(row);
+    plan.sequences.push_back(id);
     budget = sequence.prefilling() ? 0 : budget - row.token_count();
     flight.push_back({.sequence = id,
                       .seat = sequence.seat(),
                       .closed_chunk = std::move(closed_chunk),
                       .phase = row.phase,
                       .scored = static_cast<int>(row.scored.size()),
-                      .drawn = row.draws ? 1 : 0,
-                      .last = sequence.fully_planned()});
+                      .draws = row.draws,
+                      .may_be_last = sequence.fully_planned()});
   };
   for (auto& [id, sequence] : running_) {
     if (budget > 0 && !sequence.fully_planned() && sequence.make_room()) add_row(id, sequence);
@@ -60,16 +64,36 @@ Plan Scheduler::plan() {
   return plan;
 }
 
+void Scheduler::add_drafts(Plan& plan, std::span<const DraftWish> wishes) {
+  int budget = step_tokens_;
+  for (const Row& row : plan.rows) budget -= row.token_count();
+  for (size_t index = 0; index < wishes.size(); ++index) {
+    const DraftWish& wish = wishes[index];
+    if (wish.drafts == 0 && wish.proposes == 0) continue;
+    Row& row = plan.rows[index];
+    Sequence& sequence = running_.at(plan.sequences[index]);
+    sequence.grant(row, wish, budget, max_model_len_);
+    budget -= row.drafts;
+    in_flight_.back()[index].drafts = row.drafts;
+    in_flight_.back()[index].may_be_last = sequence.fully_planned();
+  }
+}
+
 // Finds each running sequence the pages for its next row, at the cost of younger ones. The youngest has none to take
 // from, and sits out with its caches intact. Returns false if a preemption has to wait for the steps in flight.
 bool Scheduler::make_room() {
   for (auto& [id, sequence] : running_) {
     while (!sequence.make_room() && id != running_.rbegin()->first) {
       if (!in_flight_.empty()) return false;
-      preempt_youngest();
+      shrink_seats();
+      if (!sequence.make_room()) preempt_youngest();
     }
   }
   return true;
+}
+
+void Scheduler::shrink_seats() {
+  for (auto& [id, sequence] : running_) sequence.shrink();
 }
 
 void Scheduler::preempt_youngest() {
@@ -95,12 +119,15 @@ std::vector<RowResult> Scheduler::land(const StepResult& result) {
   results.reserve(in_flight_.front().size());
   std::span<const ScoredToken> scored = result.scored;
   std::span<const ScoredToken> drawn = result.drawn;
+  std::span<const Run> runs = result.runs;
   for (const RowInFlight& row : in_flight_.front()) {
-    const RowResult share{row.sequence, take_front(scored, row.scored), take_front(drawn, row.drawn), row.last};
+    const Run run = row.draws ? take_front(runs, 1).front() : Run{};
+    RowResult share{row.sequence, take_front(scored, row.scored), take_front(drawn, run.count), run};
     const auto found = running_.find(row.sequence);
     if (found == running_.end()) continue;
-    for (const ScoredToken& token : share.drawn) found->second.append(token.token);
-    if (row.last) running_.erase(found);
+    if (row.draws) found->second.land(row.drafts, share.drawn);
+    share.last = row.may_be_last && found->second.complete();
+    if (share.last) running_.erase(found);
     results.push_back(share);
   }
   in_flight_.pop_front();

@@ -6,8 +6,11 @@
 // so the oldest always advances. With chunked attention, a row ends where a chunk does, and that chunk's spare pages
 // are free again when the row has landed.
 //
-// Plans run ahead of results. Two rules make that safe: a step holds its rows' pages until it lands, and preemption
-// waits until no step is in flight, so a result never reaches a sequence that has started over.
+// Drafts get only the tokens and pages that are spare after all that, and give their pages back before anyone is
+// preempted.
+//
+// Plans run one step ahead of results. Two rules make that safe: a step holds its rows' pages until it lands, and
+// preemption waits until no step is in flight, so a result never reaches a sequence that has started over.
 #pragma once
 
 #include <cstdint>
@@ -30,6 +33,7 @@ struct SchedulerLimits {
   int step_tokens = 0;
   int pages = 0;
   CacheLayout layout;
+  int max_model_len = 0;  // Bounds a drafter's reach.
 };
 
 // A sequence that starts or resumes in a lane.
@@ -44,6 +48,7 @@ struct Admission {
 struct Plan {
   std::vector<Admission> admissions;
   std::vector<Row> rows;
+  std::vector<SequenceId> sequences;  // Of the rows.
 };
 
 // One sequence's share of a StepResult, into which the spans point.
@@ -51,6 +56,7 @@ struct RowResult {
   SequenceId sequence{};
   std::span<const ScoredToken> scored;
   std::span<const ScoredToken> drawn;
+  Run run;            // Empty unless the row draws.
   bool last = false;  // The sequence has all that it asked for, and the scheduler has dropped it.
 };
 
@@ -68,8 +74,14 @@ class Scheduler {
   // sequence is added.
   Plan plan();
 
+  // Adds drafts to the plan that was just made. There is a wish for each row.
+  void add_drafts(Plan& plan, std::span<const DraftWish> wishes);
+
   // Takes the result of the oldest step in flight.
   std::vector<RowResult> land(const StepResult& result);
+
+  // The prompt and all output that has landed, of a sequence that is running.
+  std::span<const Token> tokens(SequenceId id) const { return running_.at(id).tokens(); }
 
   int running() const { return static_cast<int>(running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
@@ -92,15 +104,18 @@ class Scheduler {
     std::unique_ptr<const PageList> closed_chunk;
     Phase phase;
     int scored;
-    int drawn;
-    bool last;
+    bool draws;
+    int drafts = 0;
+    bool may_be_last;
   };
 
   bool make_room();
+  void shrink_seats();
   void preempt_youngest();
   bool admit_oldest(Plan& plan);
 
   int step_tokens_;
+  int max_model_len_;
   SeatPool seats_;
   Queue running_;  // Every running sequence is older than every waiting one.
   Queue waiting_;

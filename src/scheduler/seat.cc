@@ -35,6 +35,12 @@ bool Seat::make_room(int position, int count) {
          (!layout.chunks || grow(chunk_, layout.chunks->pages_for(position, count)));
 }
 
+void Seat::shrink(int position, int count) {
+  const CacheLayout& layout = pool_.layout_;
+  kv_.truncate(ceil_div(position + count, layout.page_tokens));
+  if (layout.chunks) chunk_.truncate(layout.chunks->pages_for(position, count));
+}
+
 int Seat::row_length(int position, int count) const {
   const std::optional<ChunkLayout>& chunks = pool_.layout_.chunks;
   return chunks ? std::min(count, chunks->room_at(position)) : count;

@@ -48,6 +48,9 @@ class Seat {
   // Grows to run `count` tokens from `position` on, as far as pages are free, and says whether it now can.
   bool make_room(int position, int count);
 
+  // Lets go of the pages that it does not need for that. No step in flight may use the seat.
+  void shrink(int position, int count);
+
   // How many of `count` tokens from `position` on one row can run.
   int row_length(int position, int count) const;
 

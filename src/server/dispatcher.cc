@@ -97,6 +97,7 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
 
   void advance(size_t index, Progress progress) {
     if (progress.finish == FinishReason::kFailed) return fail({500, "the engine has failed"});
+    if (progress.finish == FinishReason::kConstraintFailed) return fail({500, "the output's constraint has failed"});
     if (progress.finish == FinishReason::kNonFinite) {
       spdlog::warn("A request failed because the model's values overflowed");
       return fail({500, "the model's values overflowed for this request"});

@@ -3,9 +3,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <set>
+#include <stdexcept>
+#include <utility>
 
 #include "core/portable.h"
 
@@ -14,6 +17,8 @@ namespace {
 
 constexpr uint64_t kOverflow = ~uint64_t{0};
 constexpr uint64_t kLeftover = kOverflow;  // Like NaN, it spreads from wherever it is read.
+constexpr int kMaskWords = mask_words(kFakeVocabulary);
+constexpr std::span<const uint32_t> kNoMask;
 
 uint64_t mix(uint64_t hash, uint64_t value) {
   const bool overflows = hash == kOverflow || value == kOverflow || value == uint64_t{kOverflowingToken};
@@ -36,10 +41,24 @@ ScoredToken score(uint64_t context, Token token, std::optional<int> top_logprobs
           .finite = context != kOverflow};
 }
 
-ScoredToken draw(uint64_t context, uint64_t& history, std::optional<int> top_logprobs) {
-  const auto token = static_cast<Token>(mix(context, history) % kFakeVocabulary);
+ScoredToken draw(uint64_t context, uint64_t& history, std::optional<int> top_logprobs, std::span<const uint32_t> mask) {
+  auto token = static_cast<Token>(mix(context, history) % kFakeVocabulary);
+  for (int tries = 0; tries < kFakeVocabulary && !mask.empty() && (mask[token / 32] >> token % 32 & 1) == 0; ++tries) {
+    token = (token + 1) % kFakeVocabulary;
+  }
   history = mix(history, token);
   return score(context, token, top_logprobs);
+}
+
+// Some proposals are cut short, as by a confidence head.
+Drafts propose(uint64_t context, uint64_t history, int most) {
+  Drafts drafts{.count = std::min(most, static_cast<int>(history % (2 * kMaxDrafts)))};
+  for (Token& token : std::span(drafts.tokens, drafts.count)) {
+    token = draw(context, history, {}, kNoMask).token;
+    context = mix(context, token);
+    if (context % 3 == 0) token = (token + 1) % kFakeVocabulary;
+  }
+  return drafts;
 }
 
 template <typename T>
@@ -48,6 +67,21 @@ std::vector<T> copy(std::span<const T> values) {
 }
 
 }  // namespace
+
+void FakeConstraint::fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks) {
+  ASSERT_EQ(masks.size(), (1 + drafts.size()) * kMaskWords);
+  for (int ahead = 0; ahead <= std::ssize(drafts); ++ahead) {
+    const uint64_t hash = mix_all(hash_, drafts.first(ahead));
+    for (int word = 0; word < kMaskWords; ++word) {
+      masks[ahead * kMaskWords + word] = count_ + ahead < rule.restricted ? random_bits(hash, word) | 1 : ~0U;
+    }
+  }
+}
+
+void FakeConstraint::advance(Token token) {
+  if (++count_ == rule.throws_at) throw std::runtime_error("the grammar is too ambiguous");
+  hash_ = mix(hash_, token);
+}
 
 Progress baseline(const Generation& generation) {
   const std::vector<Token>& prompt = generation.prompt;
@@ -61,12 +95,17 @@ Progress baseline(const Generation& generation) {
     context = mix(context, token);
   }
   uint64_t history = start_history(generation.sampling, prompt);
+  const auto* given = dynamic_cast<const FakeConstraint*>(generation.constraint.get());
+  FakeConstraint constraint({.restricted = given != nullptr ? given->rule.restricted : 0});
   while (std::ssize(result.tokens) < generation.max_tokens && result.finish == FinishReason::kLength) {
     if (context == kOverflow) {
       result.finish = FinishReason::kNonFinite;
       break;
     }
-    const Token token = result.tokens.emplace_back(draw(context, history, generation.logprobs)).token;
+    std::array<uint32_t, kMaskWords> mask{};
+    constraint.fill_masks({}, mask);
+    const Token token = result.tokens.emplace_back(draw(context, history, generation.logprobs, mask)).token;
+    constraint.advance(token);
     if (std::ranges::count(generation.stop_tokens, token) > 0) result.finish = FinishReason::kStop;
     context = mix(context, token);
   }
@@ -85,31 +124,72 @@ FakeBackend::FakeBackend(const BackendOptions& options, int page_tokens, int sta
 
 void FakeBackend::bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt,
                        std::span<const Token> output) {
-  for (const auto& step : queue_) {
-    for (const QueuedRow& queued : step) EXPECT_NE(queued.row.lane, lane) << "bound while a step uses it";
+  EXPECT_FALSE(awaits_masks_);
+  for (const QueuedStep& step : queue_) {
+    for (const QueuedRow& queued : step.rows) EXPECT_NE(queued.row.lane, lane) << "bound while a step uses it";
   }
-  lanes_.at(index_of(lane)) = {.history = mix_all(start_history(sampling, prompt), output)};
+  lanes_.at(index_of(lane)) = {.history = mix_all(start_history(sampling, prompt), output),
+                               .stop_tokens = sampling.stop_tokens};
 }
 
 void FakeBackend::launch(Step step) {
+  EXPECT_FALSE(awaits_masks_);
   EXPECT_LT(steps_in_flight(), kMaxStepsInFlight);
   EXPECT_TRUE(std::ranges::is_sorted(step, {}, &Row::phase)) << "decoding rows come first";
   check_ownership(step);
-  std::vector<QueuedRow>& queued = queue_.emplace_back();
+  QueuedStep& queued = queue_.emplace_back(QueuedStep{.copies = std::exchange(copies_, {})});
   std::set<Lane> lanes;
   int tokens = 0;
   for (const Row& row : step) {
     EXPECT_TRUE(lanes.insert(row.lane).second) << "a lane has one row";
-    EXPECT_GT(row.token_count(), 0);
-    EXPECT_TRUE(row.phase == Phase::kPrefill || (row.draws && row.tokens.empty()));
-    if (const auto& chunks = capacity_.layout.chunks) {
-      EXPECT_LE(row.token_count(), chunks->room_at(row.position)) << "a row lies within one chunk";
-    }
+    check_limits(row);
     tokens += row.token_count();
-    queued.push_back({row, copy(row.tokens), copy(row.scored), copy(row.kv_pages), copy(row.chunk_pages),
-                      copy(row.read_state), copy(row.write_state)});
+    awaits_masks_ |= row.constrained;
+    queued.rows.push_back({row, copy(row.tokens), copy(row.scored), copy(row.kv_pages), copy(row.chunk_pages),
+                           copy(row.read_state), copy(row.write_state)});
   }
   EXPECT_LE(tokens, options_.max_num_batched_tokens);
+}
+
+void FakeBackend::check_limits(const Row& row) const {
+  EXPECT_GT(row.token_count(), 0);
+  EXPECT_TRUE(row.phase == Phase::kPrefill ? row.drafts == 0 : row.draws && row.tokens.empty());
+  EXPECT_TRUE(row.draws || (row.proposes == 0 && !row.constrained));
+  EXPECT_LE(std::max(row.drafts, row.proposes), options_.max_drafts);
+  const int end = row.position + row.token_count() + (row.proposes > 0 ? kFakeReach : 0);
+  EXPECT_LE(end, capacity_.max_model_len);
+  EXPECT_LE(end, std::ssize(row.kv_pages) * capacity_.layout.page_tokens);
+  if (const auto& chunks = capacity_.layout.chunks) {
+    EXPECT_LE(row.token_count(), chunks->room_at(row.position)) << "a row lies within one chunk";
+    EXPECT_LE(chunks->pages_for(row.position, end - row.position), std::ssize(row.chunk_pages));
+  }
+}
+
+void FakeBackend::constrain(const std::function<void(std::span<uint32_t>)>& fill) {
+  EXPECT_TRUE(std::exchange(awaits_masks_, false));
+  ++constrained_steps_;
+  const auto words_of = [](const Row& row) { return row.constrained ? (1 + row.drafts) * kMaskWords : 0; };
+  std::vector<uint32_t> masks;
+  for (const QueuedRow& queued : queue_.back().rows) masks.resize(masks.size() + words_of(queued.row));
+  fill(masks);
+  auto next = masks.begin();
+  for (QueuedRow& queued : queue_.back().rows) {
+    queued.masks.assign(next, next + words_of(queued.row));
+    next += words_of(queued.row);
+  }
+}
+
+void FakeBackend::copy_pages(std::span<const PageCopy> copies) {
+  EXPECT_FALSE(awaits_masks_);
+  copies_.insert(copies_.end(), copies.begin(), copies.end());
+}
+
+void FakeBackend::apply(std::span<const PageCopy> copies) {
+  for (const auto& [from, to] : copies) pages_.at(index_of(to)) = pages_.at(index_of(from));
+}
+
+void FakeBackend::read_page(Page /*page*/, std::span<std::byte> /*bytes*/) {
+  ADD_FAILURE() << "the engine never waits to read a page";
 }
 
 // No page may belong to two lanes among the steps in flight.
@@ -120,17 +200,19 @@ void FakeBackend::check_ownership(Step step) const {
       for (const Page page : pages) EXPECT_EQ(owners.emplace(page, lane).first->second, lane) << "page has two owners";
     }
   };
-  for (const auto& earlier : queue_) {
-    for (const QueuedRow& queued : earlier)
+  for (const QueuedStep& earlier : queue_) {
+    for (const QueuedRow& queued : earlier.rows)
       claim(queued.row.lane, {queued.kv_pages, queued.chunk_pages, queued.write_state});
   }
   for (const Row& row : step) claim(row.lane, {row.kv_pages, row.chunk_pages, row.write_state});
 }
 
 StepResult FakeBackend::collect() {
+  EXPECT_TRUE(!awaits_masks_ || steps_in_flight() > 1) << "the step waits for its masks for ever";
   if (before_collect) before_collect();
-  StepResult result{.distinct_experts = std::ssize(queue_.at(0))};
-  for (const QueuedRow& queued : queue_.front()) run(queued, result);
+  StepResult result{.distinct_experts = std::ssize(queue_.at(0).rows)};
+  apply(queue_.front().copies);
+  for (const QueuedRow& queued : queue_.front().rows) run(queued, result);
   queue_.pop_front();
   return result;
 }
@@ -138,36 +220,78 @@ StepResult FakeBackend::collect() {
 void FakeBackend::run(const QueuedRow& queued, StepResult& result) {
   const Row& row = queued.row;
   LaneState& lane = lanes_.at(index_of(row.lane));
+  if (row.phase == Phase::kDecode && lane.stopped) return result.runs.push_back({});
   for (size_t block = 0; block < queued.write_state.size(); ++block) {
     pages_.at(index_of(queued.write_state[block]))[0] =
         queued.read_state.empty() ? 0 : pages_.at(index_of(queued.read_state.at(block)))[0];
   }
-  const std::vector<Token> tokens = row.phase == Phase::kDecode ? std::vector{lane.last_drawn} : queued.tokens;
-  std::vector<uint64_t> contexts;
-  contexts.reserve(tokens.size());
-  for (const Token token : tokens) {
-    contexts.push_back(advance(queued, row.position + static_cast<int>(contexts.size()), token));
+  if (row.phase == Phase::kPrefill) {
+    const uint64_t context = prefill(queued, result);
+    if (row.draws) draw_run(queued, context, {}, result.runs.emplace_back(), result);
+    return;
   }
+  EXPECT_LE(lane.position, row.position);
+  if (const auto& chunks = capacity_.layout.chunks) {
+    EXPECT_EQ(lane.position / chunks->tokens, row.position / chunks->tokens);
+  }
+  const Drafts drafts = choose_drafts(lane.last_drawn, lane.position, row.guess, lane.proposal, row.drafts);
+  Run& run = result.runs.emplace_back(
+      Run{.verified = drafts.count, .guessed = row.guess.holds(lane.last_drawn, lane.position)});
+  for (int draft = 1; draft <= drafts.count; ++draft) kv(queued, lane.position + draft) = kLeftover;
+  draw_run(queued, advance(queued, lane.position++, lane.last_drawn), drafts, run, result);
+}
+
+// Returns the context after the row.
+uint64_t FakeBackend::prefill(const QueuedRow& queued, StepResult& result) {
+  const Row& row = queued.row;
+  LaneState& lane = lanes_.at(index_of(row.lane));
+  if (lane.position > 0 && lane.position == row.position) {
+    EXPECT_EQ(queued.tokens.front(), lane.last_drawn) << "the row before was told what follows it";
+  }
+  lane.position = row.position;
+  lane.last_drawn = row.following;
+  std::vector<uint64_t> contexts;
+  contexts.reserve(queued.tokens.size());
+  for (const Token token : queued.tokens) contexts.push_back(advance(queued, lane.position++, token));
   for (size_t index = 0; index < queued.scored.size(); ++index) {
     result.scored.push_back(
         score(contexts.at(row.first_scored + index), queued.scored[index], row.top_scored_logprobs));
   }
-  if (row.draws)
-    lane.last_drawn = result.drawn.emplace_back(draw(contexts.back(), lane.history, row.top_logprobs)).token;
+  return contexts.back();
+}
+
+void FakeBackend::draw_run(const QueuedRow& queued, uint64_t context, const Drafts& drafts, Run& run,
+                           StepResult& result) {
+  const Row& row = queued.row;
+  LaneState& lane = lanes_.at(index_of(row.lane));
+  for (;;) {
+    const auto mask = row.constrained ? std::span(queued.masks).subspan(run.count * kMaskWords) : kNoMask;
+    const ScoredToken& drawn = result.drawn.emplace_back(draw(context, lane.history, row.top_logprobs, mask));
+    lane.last_drawn = drawn.token;
+    lane.stopped = !drawn.finite || std::ranges::count(lane.stop_tokens, drawn.token) > 0;
+    const int place = run.count++;
+    if (lane.stopped || place == drafts.count || drafts.tokens[place] != drawn.token) break;
+    context = advance(queued, lane.position++, drawn.token);
+  }
+  if (row.proposes > 0) {
+    for (int ahead = 0; ahead < kFakeReach; ++ahead) kv(queued, lane.position + ahead) = kLeftover;
+  }
+  run.proposal = lane.proposal = propose(mix(context, lane.last_drawn), lane.history, row.proposes);
+}
+
+uint64_t& FakeBackend::kv(const QueuedRow& queued, int position) {
+  const int page_tokens = capacity_.layout.page_tokens;
+  return pages_.at(index_of(queued.kv_pages.at(position / page_tokens)))[position % page_tokens];
 }
 
 // Returns the hash of the tokens up to `position`, if the KV pages, the chunk pages and every state page agree on it.
 uint64_t FakeBackend::advance(const QueuedRow& queued, int position, Token token) {
   ++tokens_run_;
-  const int page_tokens = capacity_.layout.page_tokens;
-  const auto kv = [&](int at) -> uint64_t& {
-    return pages_.at(index_of(queued.kv_pages.at(at / page_tokens)))[at % page_tokens];
-  };
-  kv(position) = token;
+  kv(queued, position) = token;
   uint64_t context = 0;
   const std::optional<ChunkLayout>& chunks = capacity_.layout.chunks;
   for (int at = 0; at <= position; ++at) {
-    context = mix(context, kv(at));
+    context = mix(context, kv(queued, at));
     if (!chunks || at < position - chunks->offset_of(position)) continue;
     const int offset = chunks->offset_of(at);
     uint64_t& cached =

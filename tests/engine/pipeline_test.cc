@@ -2,83 +2,17 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
+#include <memory>
 #include <optional>
 #include <random>
 #include <vector>
 
 #include "engine/fake_backend.h"
+#include "engine/pipeline_rig.h"
 #include "engine/transcripts.h"
 
 namespace headrace {
 namespace {
-
-struct Pool {
-  int lanes = 4;
-  int step_tokens = 16;
-  int pages = 64;
-  int page_tokens = 4;
-  int state_pages = 2;
-  std::optional<ChunkLayout> chunks;
-};
-
-// A pipeline over the fake back end, stepped by hand. Between calls of step(), the look-ahead step is in flight.
-class Rig {
- public:
-  explicit Rig(const Pool& pool)
-      : options_{.max_num_seqs = pool.lanes, .max_num_batched_tokens = pool.step_tokens, .pages = pool.pages},
-        backend_(options_, pool.page_tokens, pool.state_pages, pool.chunks),
-        pipeline_(backend_, options_) {}
-
-  SequenceId add(const Generation& generation) {
-    const SequenceId id{generations_.size()};
-    generations_.push_back(generation);
-    pipeline_.add(id, generation);
-    return id;
-  }
-
-  void cancel(SequenceId id) {
-    cancelled_.emplace(id, reply(id).tokens.size());
-    pipeline_.cancel(id);
-  }
-
-  void step() {
-    pipeline_.launch_steps();
-    if (pipeline_.idle()) return;
-    ASSERT_TRUE(pipeline_.in_flight()) << "work is left waiting";
-    transcripts_.record(pipeline_.collect_step());
-  }
-
-  // Runs to the end. Each reply must equal its baseline, or stop where it was cancelled, and nothing may be held.
-  void finish() {
-    for (int steps = 0; !pipeline_.idle(); ++steps) {
-      ASSERT_LT(steps, 20'000) << "no progress";
-      ASSERT_NO_FATAL_FAILURE(step());
-    }
-    EXPECT_EQ(stats().pages_in_use, 0);
-    for (size_t index = 0; index < generations_.size(); ++index) {
-      const SequenceId id{index};
-      if (cancelled_.contains(id)) {
-        EXPECT_EQ(reply(id).tokens.size(), cancelled_.at(id));
-        transcripts_.expect_start_of_baseline(id, generations_[index]);
-      } else {
-        transcripts_.expect_baseline(id, generations_[index]);
-      }
-    }
-  }
-
-  Progress reply(SequenceId id) const { return transcripts_.reply(id); }
-  EngineStats stats() const { return pipeline_.stats(); }
-  const FakeBackend& backend() const { return backend_; }
-
- private:
-  BackendOptions options_;
-  FakeBackend backend_;
-  Pipeline pipeline_;
-  Transcripts transcripts_;
-  std::vector<Generation> generations_;
-  std::map<SequenceId, size_t> cancelled_;  // With the number of tokens seen by then.
-};
 
 TEST(Pipeline, WorksOneStepAheadAndWastesNoStepAtTheLengthLimit) {
   Rig rig({});
@@ -175,11 +109,72 @@ TEST(Pipeline, ANonFiniteRowFailsAlone) {
   }
 }
 
+TEST(Pipeline, EveryAcceptanceCountGivesTheSameReplyInFewerSteps) {
+  for (int right = 0; right <= kMaxDrafts; ++right) {
+    Rig rig({.pages = 100}, Script{.right = right});
+    rig.add(make_generation(3, 200));
+    rig.finish();
+    const DraftStats drafts = rig.stats().drafts;
+    EXPECT_GT(drafts.rounds, 0);
+    EXPECT_GE(rig.stats().steps + drafts.accepted, 200);
+    EXPECT_LE(rig.stats().steps, 200 / (1 + right) + 4);
+    for (int place = 0; place < kMaxDrafts; ++place) EXPECT_EQ(drafts.accepted_at[place] > 0, place < right);
+  }
+}
+
+TEST(Pipeline, AcceptedDraftsEndAtTheLengthLimitAndAtTheContextLimit) {
+  for (int length = 1; length < 24; ++length) {
+    for (const Script& script : {Script{.right = kMaxDrafts}, Script{.seed = length}}) {
+      Rig rig({.pages = 2 + 6}, script);
+      rig.add(make_generation(length, 24 - length));
+      rig.finish();
+      EXPECT_EQ(rig.stats().preemptions, 0);
+    }
+  }
+}
+
+TEST(Pipeline, AStopInsideAnAcceptedRunEndsTheReplyAndTheLane) {
+  Generation generation = make_generation(3, 30);
+  const std::vector<ScoredToken> tokens = baseline(generation).tokens;
+  for (const ScoredToken& token : tokens) {
+    Rig rig({}, Script{.right = kMaxDrafts});
+    generation.stop_tokens = {token.token};
+    const SequenceId id = rig.add(generation);
+    rig.finish();
+    EXPECT_EQ(rig.reply(id).finish, FinishReason::kStop);
+    EXPECT_EQ(rig.backend().tokens_run(), 3 + std::ssize(rig.reply(id).tokens) - 1);
+  }
+}
+
+Generation constrained(const FakeConstraint::Rule& rule, int seed) {
+  Generation generation = make_generation(3, 40, seed);
+  generation.constraint = std::make_shared<FakeConstraint>(rule);
+  return generation;
+}
+
+TEST(Pipeline, AConstraintKeepsTwoStepsInFlightAndCostsNothingOnceItIsOver) {
+  Rig rig({});
+  rig.add(constrained({.restricted = 5}, 0));
+  rig.step();
+  EXPECT_EQ(rig.backend().steps_in_flight(), 1);
+  rig.finish();
+  EXPECT_EQ(rig.backend().constrained_steps(), 5 + 1);
+}
+
+TEST(Pipeline, AConstraintThatThrowsFailsAlone) {
+  Rig rig({.lanes = 16, .step_tokens = 128, .pages = 256}, Script{});
+  for (int seed = 0; seed < 15; ++seed) rig.add(constrained({.restricted = 40}, seed));
+  const SequenceId id = rig.add(constrained({.restricted = 40, .throws_at = 9}, 0));
+  rig.finish();
+  EXPECT_EQ(rig.reply(id).finish, FinishReason::kConstraintFailed);
+  EXPECT_GT(rig.stats().drafts.accepted, 0);
+}
+
 // Over the steps, the target is waiting, prefilling, decoding, preempted, recomputing and finished.
 TEST(Pipeline, CancellingAtAnyStepDisturbsNoOtherSequence) {
   for (uint64_t target = 0; target < 4; ++target) {
     for (int moment = 0; moment < 70; ++moment) {
-      Rig rig({.lanes = 3, .step_tokens = 5, .pages = 12});
+      Rig rig({.lanes = 3, .step_tokens = 5, .pages = 12}, moment % 2 == 0 ? std::nullopt : std::optional(Script{}));
       for (int seed = 0; seed < 4; ++seed) rig.add(make_generation(6, 14, seed));
       for (int steps = 0; steps < moment; ++steps) rig.step();
       rig.cancel(SequenceId{target});
@@ -191,6 +186,7 @@ TEST(Pipeline, CancellingAtAnyStepDisturbsNoOtherSequence) {
 
 TEST(Pipeline, RandomWorkloadsOnTinyPoolsEqualTheirBaselines) {
   int64_t preemptions = 0;
+  int64_t accepted = 0;
   for (int seed = 0; seed < 1500 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
@@ -203,7 +199,7 @@ TEST(Pipeline, RandomWorkloadsOnTinyPoolsEqualTheirBaselines) {
       pool.chunks = {.tokens = between(1, 14), .page_tokens = between(2, 4)};
       ++pool.pages;
     }
-    Rig rig(pool);
+    Rig rig(pool, seed % 4 == 0 ? std::nullopt : std::optional(Script{.seed = seed}));
     const int longest = rig.backend().capacity().max_model_len;
     if (longest < 2) continue;
     for (int count = 1; count <= 16; ++count) {
@@ -213,14 +209,21 @@ TEST(Pipeline, RandomWorkloadsOnTinyPoolsEqualTheirBaselines) {
       if (between(0, 1) == 0) generation.logprobs = between(0, 3);
       if (between(0, 1) == 0) generation.prompt_logprobs = between(0, 3);
       if (between(0, 15) == 0) generation.prompt[between(0, length - 1)] = kOverflowingToken;
+      if (between(0, 3) == 0) {
+        FakeConstraint::Rule rule{.restricted = between(0, 30)};
+        if (between(0, 200) == 0) rule.throws_at = between(1, 9);
+        generation.constraint = std::make_shared<FakeConstraint>(rule);
+      }
       rig.add(generation);
       for (int steps = between(0, 6); steps > 0; --steps) rig.step();
       if (between(0, 4) == 0) rig.cancel(SequenceId(between(0, count - 1)));
     }
     rig.finish();
     preemptions += rig.stats().preemptions;
+    accepted += rig.stats().drafts.accepted;
   }
   EXPECT_GT(preemptions, 1000) << "the workloads are too gentle";
+  EXPECT_GT(accepted, 10'000);
 }
 
 }  // namespace

@@ -34,10 +34,15 @@ class Rig {
   std::vector<std::string> plan() {
     std::vector<std::string> rows;
     StepResult result;
-    for (const Row& row : scheduler.plan().rows) {
+    Plan plan = scheduler.plan();
+    scheduler.add_drafts(plan, std::vector(plan.rows.size(), DraftWish{.drafts = wished_drafts}));
+    for (const Row& row : plan.rows) {
       rows.push_back(row.phase == Phase::kDecode ? fmt::format("decode {}", row.position)
                                                  : fmt::format("prefill {}+{}", row.position, row.token_count()));
-      if (row.draws) result.drawn.emplace_back();
+      if (row.drafts > 0) rows.back() += fmt::format(" with {} drafts", row.drafts);
+      if (!row.draws) continue;
+      result.runs.push_back({.count = 1});
+      result.drawn.emplace_back();
     }
     if (!rows.empty()) results_.push_back(result);
     return rows;
@@ -56,6 +61,7 @@ class Rig {
   }
 
   Scheduler scheduler;
+  int wished_drafts = 0;  // All are rejected.
 
  private:
   uint64_t next_id_ = 0;
@@ -167,6 +173,53 @@ TEST(Scheduler, AChunksSparePagesAreFreeOnceItsLastStepLands) {
   rig.land();
   EXPECT_EQ(rig.scheduler.used_pages(), 1 + 2 + 1);
   EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+1"));
+}
+
+TEST(Scheduler, DraftsTakeTheBudgetThatPrefillLeaves) {
+  Rig rig(4, 6, 100);
+  rig.wished_drafts = 3;
+  rig.add(2, 20);
+  rig.add(12, 20);
+  rig.step();
+  EXPECT_THAT(rig.step(), ElementsAre("decode 2", "prefill 4+5"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 3 with 2 drafts", "prefill 9+3"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 4 with 3 drafts", "decode 12 with 1 drafts"));
+}
+
+TEST(Scheduler, DraftsInFlightCountAsAcceptedUpToTheLengthLimit) {
+  Rig rig(4, 100, 100);
+  rig.wished_drafts = 3;
+  rig.add(2, 7);
+  rig.step();
+  EXPECT_THAT(rig.plan(), ElementsAre("decode 2 with 3 drafts"));
+  EXPECT_THAT(rig.plan(), ElementsAre("decode 6 with 1 drafts"));
+  rig.land();
+  EXPECT_THAT(rig.plan(), ElementsAre("decode 5 with 2 drafts"));
+}
+
+TEST(Scheduler, DraftsStopShortOfAChunksEndSoThatNoRowSitsOut) {
+  Rig rig(4, 100, 100, kChunksOfThreePages);
+  rig.wished_drafts = 7;
+  rig.add(3, 20);
+  rig.step();
+  EXPECT_THAT(rig.plan(), ElementsAre("decode 3 with 1 drafts"));
+  for (const auto* row : {"decode 5", "decode 5", "decode 6 with 4 drafts"}) {
+    EXPECT_THAT(rig.plan(), ElementsAre(row));
+    rig.land();
+  }
+}
+
+TEST(Scheduler, DraftsGiveTheirPagesBackBeforeAnyoneIsPreempted) {
+  Rig rig(4, 100, 3 * 2 + 1);
+  rig.add(1, 15);
+  rig.add(3, 5);
+  rig.add(1, 5);
+  rig.step();
+  rig.wished_drafts = 7;
+  EXPECT_THAT(rig.step(), ElementsAre("decode 1 with 6 drafts", "decode 3", "decode 1 with 2 drafts"));
+  rig.wished_drafts = 0;
+  EXPECT_THAT(rig.step(), ElementsAre("decode 2", "decode 4", "decode 2"));
+  EXPECT_EQ(rig.scheduler.preemptions(), 0);
 }
 
 }  // namespace

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/fake_backend.h"
+#include "engine/pipeline.h"
+#include "engine/scripted_policy.h"
+#include "engine/transcripts.h"
+
+namespace headrace {
+
+struct Pool {
+  int lanes = 4;
+  int step_tokens = 16;
+  int pages = 64;
+  int page_tokens = 4;
+  int state_pages = 2;
+  std::optional<ChunkLayout> chunks;
+};
+
+// A pipeline over the fake back end, stepped by hand. Between calls of step(), the look-ahead step is in flight.
+class Rig {
+ public:
+  explicit Rig(const Pool& pool, std::optional<Script> script = {})
+      : options_{.max_num_seqs = pool.lanes,
+                 .max_num_batched_tokens = pool.step_tokens,
+                 .pages = pool.pages,
+                 .max_drafts = kMaxDrafts},
+        backend_(options_, pool.page_tokens, pool.state_pages, pool.chunks),
+        pipeline_(backend_, options_, script ? std::make_unique<ScriptedPolicy>(*script, generations_) : nullptr) {}
+
+  SequenceId add(const Generation& generation) {
+    const SequenceId id{generations_.size()};
+    generations_.push_back(generation);
+    pipeline_.add(id, generation);
+    return id;
+  }
+
+  void cancel(SequenceId id) {
+    cancelled_.emplace(id, reply(id).tokens.size());
+    pipeline_.cancel(id);
+  }
+
+  void step() {
+    pipeline_.launch_steps();
+    if (pipeline_.idle()) return;
+    ASSERT_TRUE(pipeline_.in_flight()) << "work is left waiting";
+    transcripts_.record(pipeline_.collect_step());
+  }
+
+  // Runs to the end. Each reply must equal its baseline, or stop where it was cancelled or failed, and nothing may be
+  // held.
+  void finish() {
+    for (int steps = 0; !pipeline_.idle(); ++steps) {
+      ASSERT_LT(steps, 20'000) << "no progress";
+      ASSERT_NO_FATAL_FAILURE(step());
+    }
+    EXPECT_EQ(stats().pages_in_use, 0);
+    for (size_t index = 0; index < generations_.size(); ++index) {
+      const SequenceId id{index};
+      if (cancelled_.contains(id)) {
+        EXPECT_EQ(reply(id).tokens.size(), cancelled_.at(id));
+        transcripts_.expect_start_of_baseline(id, generations_[index]);
+      } else if (reply(id).finish == FinishReason::kConstraintFailed) {
+        EXPECT_TRUE(dynamic_cast<FakeConstraint&>(*generations_[index].constraint).rule.throws_at);
+        transcripts_.expect_start_of_baseline(id, generations_[index]);
+      } else {
+        transcripts_.expect_baseline(id, generations_[index]);
+      }
+    }
+  }
+
+  Progress reply(SequenceId id) const { return transcripts_.reply(id); }
+  EngineStats stats() const { return pipeline_.stats(); }
+  const FakeBackend& backend() const { return backend_; }
+
+ private:
+  BackendOptions options_;
+  FakeBackend backend_;
+  std::vector<Generation> generations_;
+  Pipeline pipeline_;
+  Transcripts transcripts_;
+  std::map<SequenceId, size_t> cancelled_;  // With the number of tokens seen by then.
+};
+
+}  // namespace headrace
