@@ -49,6 +49,23 @@ double mixing_products(const Block& block, double tokens) {
       block);
 }
 
+// The matrices through which a drafter caches a token, whether or not it drafts.
+WeightList caching_matrices(const Model& model) {
+  if (!model.drafter) return {};
+  WeightList list;
+  if (const auto& fuse = model.drafter->features.fuse) list.push_back(&*fuse);
+  if (const auto* chain = std::get_if<ChainDrafter>(&model.drafter->body); chain != nullptr && chain->join) {
+    list.push_back(&*chain->join);
+  }
+  for (const AttentionBlock* block : attention_blocks(*model.drafter)) {
+    std::visit(
+        Overloaded{[&](const LatentAttention& latent) { list.push_back(&latent.compress); },
+                   [&](const GroupedAttention& grouped) { list.insert(list.end(), {&grouped.key, &grouped.value}); }},
+        *block);
+  }
+  return list;
+}
+
 }  // namespace
 
 double decode_bytes(const Model& model, int streams, int context, double distinct_experts) {
@@ -57,6 +74,7 @@ double decode_bytes(const Model& model, int streams, int context, double distinc
     const int64_t cached = context * kv_bytes(block, model.dtype) + 2 * bare_state_bytes(block);
     bytes += sum_over_weights(block, distinct_experts, resident_bytes) + static_cast<double>(streams * cached);
   }
+  for (const Weight* matrix : caching_matrices(model)) bytes += static_cast<double>(resident_bytes(*matrix));
   return bytes;
 }
 
@@ -69,6 +87,9 @@ PrefillFlops prefill_flops(const Model& model, int tokens) {
     const double fp8 = sum_over_weights(block, active, fp8_values);
     flops.fp8 += 2 * fp8 * tokens;
     flops.bf16 += 2 * ((sum_over_weights(block, active, all_values) - fp8) * tokens + mixing_products(block, tokens));
+  }
+  for (const Weight* matrix : caching_matrices(model)) {
+    (is_fp8(matrix->format) ? flops.fp8 : flops.bf16) += 2 * static_cast<double>(matrix->size()) * tokens;
   }
   return flops;
 }

@@ -1,4 +1,5 @@
-// The least work that a step can take, from which benchmarks derive the hardware's limit.
+// The least work that a step can take, from which benchmarks derive the hardware's limit. Of a drafter's work, only
+// the caching of each token counts, since drafting is optional.
 #pragma once
 
 #include <cstdint>

@@ -64,6 +64,7 @@ class CpuBackend final : public Backend {
       : model_(model),
         poison_(options.poison),
         max_drafts_(options.max_drafts),
+        traces_drafts_(options.trace_drafts),
         executor_(usable_threads()),
         weights_(model.dtype),
         network_(model, options, weights_, executor_),
@@ -198,7 +199,8 @@ class CpuBackend final : public Backend {
     turns.reserve(step.rows.size());
     std::span<const uint32_t> masks = step.masks;
     for (const Row& row : step.rows) {
-      const Turn& turn = turns.emplace_back(row, lanes_[index_of(row.lane)], masks.first(mask_words_of(row)));
+      const Turn& turn =
+          turns.emplace_back(row, lanes_[index_of(row.lane)], masks.first(mask_words_of(row)), traces_drafts_);
       masks = masks.subspan(mask_words_of(row));
       if (turn.tokens() > 0)
         check_pages(turn.row(), capacity_.layout);  // Its real position may lie in an earlier chunk.
@@ -217,6 +219,7 @@ class CpuBackend final : public Backend {
   const Model& model_;
   std::optional<Poison> poison_;
   int max_drafts_;
+  bool traces_drafts_;
   Executor executor_;
   WeightStore weights_;
   Network network_;

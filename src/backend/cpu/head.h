@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/cpu/executor.h"
+#include "backend/cpu/layers/layer.h"
 #include "backend/cpu/sampler.h"
 
 namespace headrace::cpu {
@@ -12,12 +12,12 @@ class Head {
  public:
   static constexpr int kMaxRows = 96;
 
-  Head(const Matrix* matrix, int vocabulary_size, int max_tokens, int threads, ScratchPlan& scratch)
+  Head(const Matrix* matrix, LayerSetup& setup)
       : matrix_(matrix),
-        vocabulary_size_(vocabulary_size),
-        rows_(std::min(kMaxRows, max_tokens)),
-        logits_(scratch.add(rows_, vocabulary_size)),
-        spare_(scratch.add(2 * threads, vocabulary_size)) {}
+        vocabulary_size_(setup.model.vocabulary_size),
+        rows_(std::min(kMaxRows, setup.max_tokens)),
+        logits_(setup.scratch.add(rows_, setup.model.vocabulary_size)),
+        spare_(setup.scratch.add(2 * setup.threads, setup.model.vocabulary_size)) {}
 
   const Matrix* matrix() const { return matrix_; }
   int rows() const { return rows_; }  // In a tile.

@@ -8,32 +8,35 @@ namespace headrace::cpu {
 namespace {
 
 // Enough for the products to be bound by arithmetic. Each routed expert sees only a share of the tokens.
-int pass_tokens(const Model& model) { return Workspace::kRows * (count_expert_blocks(model) > 0 ? 8 : 4); }
+int pass_tokens(const Model& model, const BackendOptions& options) {
+  const int ample = Workspace::kRows * (count_expert_blocks(model) > 0 ? 8 : 4);
+  return std::clamp(options.max_num_batched_tokens, BlockDrafter::kMaxBlockSize, ample);
+}
 
 }  // namespace
 
 Network::Network(const Model& model, const BackendOptions& options, WeightStore& weights, Executor& executor)
-    : model_(model),
-      executor_(executor),
-      max_tokens_(std::min(options.max_num_batched_tokens, pass_tokens(model))),
-      final_norm_(model.logits.norm) {
+    : model_(model), executor_(executor), max_tokens_(pass_tokens(model, options)), final_norm_(model.logits.norm) {
   const CacheLayout layout = lay_out_cache(model);
-  LayerSetup setup{.model = model, .layout = layout, .weights = weights, .max_tokens = max_tokens_};
+  LayerSetup setup{.model = model,
+                   .layout = layout,
+                   .weights = weights,
+                   .max_tokens = max_tokens_,
+                   .threads = executor.pool().size()};
   stream_.emplace(model, max_tokens_, setup.scratch);
   input_ = setup.add_buffer(model.hidden_size);
   setup.rotations = setup.add_buffer(Workspace::kMaxHeadSize);
+  if (model.drafter) features_.emplace(model.drafter->features, setup);
 
-  const ScratchPlan lasting = setup.scratch;
-  for (const Block& block : model.blocks) {
-    layers_.push_back(std::visit([&](const auto& kind) { return make_layer(kind, setup); }, block));
-    scratch_bytes_ = std::max(scratch_bytes_, setup.scratch.bytes());
-    setup.scratch = lasting;
+  for (const Block& block : model.blocks) layers_.push_back(setup.make_transient(block));
+  target_experts_ = setup.routed_experts;
+  head_.emplace(weights.add(model.logits.head), setup);
+  if (model.drafter) {
+    proposer_ =
+        std::visit([&](const auto& body) { return make_proposer(body, head_->matrix(), setup); }, model.drafter->body);
   }
   reached_experts_.resize(setup.routed_experts);
-
-  head_.emplace(weights.add(model.logits.head), model.vocabulary_size, max_tokens_, executor.pool().size(),
-                setup.scratch);
-  scratch_bytes_ = std::max(scratch_bytes_, setup.scratch.bytes());
+  scratch_bytes_ = std::max(setup.transient_bytes, setup.scratch.bytes());
 }
 
 StepResult Network::run(std::span<Turn> turns, std::byte* arena) {
@@ -55,7 +58,7 @@ StepResult Network::run(std::span<Turn> turns, std::byte* arena) {
   }
   if (filled > 0) run_pass(arena);
 
-  StepResult result{.distinct_experts = std::ranges::count(reached_experts_, 1)};
+  StepResult result{.distinct_experts = std::ranges::count(std::span(reached_experts_).first(target_experts_), 1)};
   for (const Turn& turn : turns) turn.report(result);
   return result;
 }
@@ -69,8 +72,8 @@ void Network::run_pass(std::byte* arena) {
                   .reached_experts = reached_experts_};
   embed(pass);
   int site = 0;
-  for (const auto& layer : layers_) layer->run(pass, stream_->read(site++, pass.tokens, executor_), executor_);
-  const Rows last = stream_->read(site, pass.tokens, executor_);
+  for (const auto& layer : layers_) layer->run(pass, read_stream(pass, site++), executor_);
+  const Rows last = read_stream(pass, site);
 
   list_readings();
   for (auto first = readings_.begin(), end = first; first != readings_.end(); first = end) {
@@ -79,6 +82,7 @@ void Network::run_pass(std::byte* arena) {
     }
     read_logits(pass, last, {first, end});
   }
+  if (proposer_) proposer_->follow(pass, turns_, features_->finish(pass.tokens, executor_), executor_);
   segments_.clear();
   turns_.clear();
 }
@@ -92,6 +96,13 @@ void Network::embed(const Pass& pass) {
                pass.residual[segment.first_token + i]);
     });
   }
+}
+
+Rows Network::read_stream(const Pass& pass, int site) {
+  if (features_) features_->offer(site, /*is_mix=*/false, pass.residual, pass.tokens, executor_);
+  const Rows mix = stream_->read(site, pass.tokens, executor_);
+  if (features_) features_->offer(site, /*is_mix=*/true, mix, pass.tokens, executor_);
+  return mix;
 }
 
 void Network::list_readings() {

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/cpu/drafter/features.h"
+#include "backend/cpu/drafter/proposer.h"
 #include "backend/cpu/executor.h"
 #include "backend/cpu/head.h"
 #include "backend/cpu/layers/layer.h"
@@ -36,6 +38,7 @@ class Network {
 
   void run_pass(std::byte* arena);
   void embed(const Pass& pass);
+  Rows read_stream(const Pass& pass, int site);
   void list_readings();
   void read_logits(const Pass& pass, Rows source, std::span<const Reading> readings);
 
@@ -46,6 +49,8 @@ class Network {
   Norm final_norm_;
   std::optional<Head> head_;
   std::optional<ResidualStream> stream_;
+  std::optional<FeatureReader> features_;  // These two come with a drafter.
+  std::unique_ptr<Proposer> proposer_;
   Buffer input_;
   int64_t scratch_bytes_ = 0;
 
@@ -53,6 +58,7 @@ class Network {
   std::vector<Turn*> turns_;  // Of each segment.
   std::vector<Reading> readings_;
   std::vector<uint8_t> reached_experts_;
+  int target_experts_ = 0;  // The drafter's follow.
 };
 
 }  // namespace headrace::cpu

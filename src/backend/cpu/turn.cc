@@ -7,13 +7,14 @@
 
 namespace headrace::cpu {
 
-Turn::Turn(const Row& row, LaneState& lane, std::span<const uint32_t> masks)
+Turn::Turn(const Row& row, LaneState& lane, std::span<const uint32_t> masks, bool traces_drafts)
     : row_(row),
       lane_(lane),
       masks_(masks),
       anchor_(lane.anchor),
       idle_(row.phase == Phase::kDecode && lane.stopped),
-      scored_(row.scored.size()) {
+      scored_(row.scored.size()),
+      traces_drafts_(traces_drafts) {
   const Drafts proposal = std::exchange(lane.proposal, {});
   if (row.phase == Phase::kPrefill) {
     lane.position = row.position + row.token_count();
@@ -46,6 +47,30 @@ bool Turn::draw(const LogitRow& logits) {
   return !lane_.stopped && index < drafts_.count && drawn.token == drafts_.tokens[index];
 }
 
+Token Turn::token_after(int index) const {
+  if (row_.phase == Phase::kDecode) return drawn_[index].token;
+  if (index + 1 < tokens()) return token(index + 1);
+  return row_.draws ? lane_.anchor : row_.following;
+}
+
+Token Turn::last_token() const {
+  return lane_.proposal.count == 0 ? lane_.anchor : lane_.proposal.tokens[lane_.proposal.count - 1];
+}
+
+bool Turn::wants_draft() const {
+  return !drawn_.empty() && !lane_.stopped && !is_cut_ && lane_.proposal.count < row_.proposes;
+}
+
+void Turn::draft(const LogitRow& logits, std::optional<float> confidence) {
+  confidence_ *= confidence.value_or(1);
+  is_cut_ = confidence && confidence_ < row_.min_confidence;
+  if (is_cut_) return;
+  Drafts& proposal = lane_.proposal;
+  const Token token = lane_.sampler.draft(logits, lane_.position + 1 + proposal.count);
+  proposal.tokens[proposal.count++] = token;
+  if (traces_drafts_) traced_.push_back({score_token(logits, token, kMaxTopLogprobs), confidence.value_or(1)});
+}
+
 void Turn::report(StepResult& result) const {
   result.scored.insert(result.scored.end(), scored_.begin(), scored_.end());
   if (row_.phase == Phase::kPrefill && !row_.draws) return;
@@ -54,6 +79,7 @@ void Turn::report(StepResult& result) const {
                          .guessed = guessed_,
                          .proposal = lane_.proposal});
   result.drawn.insert(result.drawn.end(), drawn_.begin(), drawn_.end());
+  result.traced.insert(result.traced.end(), traced_.begin(), traced_.end());
 }
 
 }  // namespace headrace::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,7 +23,7 @@ struct LaneState {
 class Turn {
  public:
   // Settles a decoding row's position and drafts. `masks` is empty unless the row is constrained.
-  Turn(const Row& row, LaneState& lane, std::span<const uint32_t> masks);
+  Turn(const Row& row, LaneState& lane, std::span<const uint32_t> masks, bool traces_drafts);
 
   // With the position and the number of drafts as they really are.
   const Row& row() const { return row_; }
@@ -38,6 +39,14 @@ class Turn {
   // Makes the next draw. Returns whether it accepted a draft, so that another is due.
   bool draw(const LogitRow& logits);
 
+  // For the drafter, after the draws: the token that follows a committed one, and the lane's latest, drawn or drafted.
+  Token token_after(int index) const;
+  Token last_token() const;
+
+  bool wants_draft() const;
+  // Adds a draft to the lane's proposal, unless `confidence` ends that.
+  void draft(const LogitRow& logits, std::optional<float> confidence);
+
   void report(StepResult& result) const;
 
  private:
@@ -49,6 +58,11 @@ class Turn {
   Drafts drafts_;
   bool guessed_ = false;
   std::vector<ScoredToken> drawn_, scored_;
+
+  float confidence_ = 1;  // In the whole proposal.
+  bool is_cut_ = false;
+  bool traces_drafts_;
+  std::vector<TracedDraft> traced_;
 };
 
 }  // namespace headrace::cpu

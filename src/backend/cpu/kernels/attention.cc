@@ -70,14 +70,16 @@ struct RunningSoftmax {
   float largest = -INFINITY;
   float total = 0;
 
-  // Replaces the scores by their weights, and rescales the weighted `sums` to match. Scores from `visible` on may be
-  // anything, and get the weight zero.
-  HWY_INLINE void add(float* scores, int visible, std::span<float> sums) {
+  // Replaces the scores by their weights, and rescales the weighted `sums` to match. Scores outside [first, end), which
+  // is not empty, may be anything, and get the weight zero.
+  HWY_INLINE void add(float* scores, int first, int end, std::span<float> sums) {
     Vector masked[kTileTokens / kLanes];
     Vector maximum = splat(largest);
     HWY_UNROLL(4)
     for (int i = 0; i < kTileTokens; i += kLanes) {
-      const auto is_visible = hn::Lt(hn::Iota(Floats(), i), splat(static_cast<float>(visible)));
+      const Vector index = hn::Iota(Floats(), i);
+      const auto is_visible =
+          hn::And(hn::Ge(index, splat(static_cast<float>(first))), hn::Lt(index, splat(static_cast<float>(end))));
       masked[i / kLanes] = hn::IfThenElse(is_visible, load(scores + i), splat(-INFINITY));
       maximum = hn::Max(maximum, masked[i / kLanes]);
     }
@@ -99,6 +101,19 @@ struct RunningSoftmax {
   }
 };
 
+// The positions that a query sees. Neither bound falls from one query to the next.
+struct Range {
+  int first, end;
+};
+
+Range range_of(const Queries& queries, int token) {
+  const int position = queries.position + token;
+  const int end = queries.sight.causal ? position + 1 : queries.position + queries.tokens;
+  const int window = queries.sight.window;
+  if (window == 0) return {0, end};
+  return {std::max(position + 1 - window, 0), position + std::min(end - position, window)};
+}
+
 template <typename T>
 void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspace) {
   const AttentionShape& shape = cache.shape;
@@ -112,17 +127,20 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
   const Rows scores{workspace.scores, kTileTokens};
   const Rows sums{workspace.sums, round_up(shape.value_size, kPanelWidth)};
   RunningSoftmax softmax[Workspace::kRows];
-  int ends[Workspace::kRows];  // How many tokens each query sees.
+  Range seen[Workspace::kRows];
 
   for (int row = 0; row < queries.count; ++row) {
     to_operands(head_of(queries.in, row, shape.key_size), shape.key_size, operands + row * stride);
-    ends[row] = queries.position + (queries.first + row) / group + 1;
+    seen[row] = range_of(queries, (queries.first + row) / group);
   }
   std::fill_n(sums.data, queries.count * sums.stride, 0.0F);
 
-  const int end = ends[queries.count - 1];
-  for (int start = 0, first_row = 0; start < end; start += kTileTokens) {
-    while (ends[first_row] <= start) ++first_row;
+  const int end = seen[queries.count - 1].end;
+  int first_row = 0;  // The queries that see some of the tile.
+  int end_row = 0;
+  for (int start = seen[0].first / kTileTokens * kTileTokens; start < end; start += kTileTokens) {
+    while (seen[first_row].end <= start) ++first_row;
+    while (end_row < queries.count && seen[end_row].first < start + kTileTokens) ++end_row;
     const Tile<T> tile = tile_at<T>(cache, start, queries.kv_head);
     const Tile<T> next = start + kTileTokens < end ? tile_at<T>(cache, start + kTileTokens, queries.kv_head) : tile;
     const int tokens = std::min(kTileTokens, end - start);
@@ -133,9 +151,10 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
                        .scale = shape.scale,
                        .out = scores,
                        .next = next.keys},
-                      first_row, queries.count);
-    for (int row = first_row; row < queries.count; ++row) {
-      softmax[row].add(scores[row], ends[row] - start, {sums[row], static_cast<size_t>(sums.stride)});
+                      first_row, end_row);
+    for (int row = first_row; row < end_row; ++row) {
+      softmax[row].add(scores[row], seen[row].first - start, seen[row].end - start,
+                       {sums[row], static_cast<size_t>(sums.stride)});
       to_operands(scores[row], kTileTokens, probabilities + row * kTileTokens);
     }
     const T* values = shape.values_in_keys
@@ -150,7 +169,7 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
                          .accumulates = true,
                          .out = sums.from(0, channel),
                          .next = shape.values_in_keys ? values : next.values + channel * kTileTokens},
-                        first_row, queries.count);
+                        first_row, end_row);
     }
   }
 

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values.
+// Attention over paged keys and values.
 //
 // A block's part of a page is a series of tiles of kTileTokens tokens, each kept as panels: for each head its keys,
 // with tokens as outputs, and then its values, with tokens as inputs. Both products are thus matrix kernels.
@@ -40,14 +40,22 @@ struct KvCache {
 // Caches the `tokens` tokens from `position` on, which lie in one tile. A row holds its heads one after another.
 void append(const KvCache& cache, int position, int tokens, Rows keys, Rows values);
 
+// Which cached tokens a query sees.
+struct Sight {
+  bool causal = true;  // Otherwise it also sees the later tokens of its call.
+  int window = 0;      // If not 0, it sees only positions that differ from its own by less.
+};
+
 // Some of the queries that share a KV head. They are numbered token by token, and within a token head by head.
 struct Queries {
   int kv_head = 0;
   int first = 0;
   int count = 0;     // At most Workspace::kRows.
   int position = 0;  // Of token 0.
-  Rows in;           // [token][heads][key_size]
-  Rows out;          // [token][heads][value_size]
+  int tokens = 0;
+  Sight sight;
+  Rows in;   // [token][heads][key_size]
+  Rows out;  // [token][heads][value_size]
 };
 
 void attend(const KvCache& cache, const Queries& queries, Workspace& workspace);

@@ -1,5 +1,3 @@
-#include "backend/cpu/kernels/attention.h"
-
 #include <fmt/format.h>
 
 #include <cmath>
@@ -18,8 +16,9 @@ static_assert(kPageTokenMultiple % kTileTokens == 0);
 // Caches a pass's keys and values, and attends to each sequence's cache. A chunk is cached like a sequence of its own.
 class PagedAttention {
  public:
-  PagedAttention(const AttentionShape& shape, bool is_chunked, LayerSetup& setup)
-      : chunks_(is_chunked ? setup.layout.chunks : std::nullopt),
+  PagedAttention(const AttentionShape& shape, bool is_chunked, Sight sight, LayerSetup& setup)
+      : sight_(sight),
+        chunks_(is_chunked ? setup.layout.chunks : std::nullopt),
         cache_{.shape = shape,
                .dtype = setup.model.dtype,
                .page_bytes = setup.layout.page_bytes,
@@ -29,9 +28,9 @@ class PagedAttention {
 
   const AttentionShape& shape() const { return cache_.shape; }
 
-  // Calls `prepare(token, position)` for each token before its key is cached. Returns the heads' outputs.
+  // Calls `prepare(token, position)` for each token before its key is cached.
   template <typename Prepare>
-  Rows run(const Pass& pass, Executor& executor, Rows queries, Rows keys, Rows values, const Prepare& prepare) {
+  void store(const Pass& pass, Executor& executor, Rows keys, Rows values, const Prepare& prepare) {
     split_at_tiles(pass);
     executor.pool().run(static_cast<int>(pieces_.size()), [&](int task, int /*thread*/) {
       const Segment& piece = pieces_[task];
@@ -39,7 +38,10 @@ class PagedAttention {
       append(cache_of(pass, piece), cached_before(piece.position), piece.tokens, keys.from(piece.first_token),
              values.from(piece.first_token));
     });
+  }
 
+  // Returns the heads' outputs, for a pass that has been stored.
+  Rows mix(const Pass& pass, Executor& executor, Rows queries) {
     const Rows out = executor.rows(out_);
     divide_queries(pass, executor.pool().size(), queries, out);
     // From the back, so that the queries that see the most tokens start first.
@@ -84,6 +86,8 @@ class PagedAttention {
                                                 .first = first,
                                                 .count = std::min(most, count - first),
                                                 .position = cached_before(segment.position),
+                                                .tokens = segment.tokens,
+                                                .sight = sight_,
                                                 .in = in.from(segment.first_token),
                                                 .out = out.from(segment.first_token)});
         }
@@ -91,6 +95,7 @@ class PagedAttention {
     }
   }
 
+  Sight sight_;
   std::optional<ChunkLayout> chunks_;
   KvCache cache_;
   int64_t offset_;
@@ -147,10 +152,10 @@ class GatedOutput {
   const Matrix* output_;
 };
 
-class GroupedAttentionLayer final : public Layer {
+class GroupedAttentionLayer final : public AttentionLayer {
  public:
-  GroupedAttentionLayer(const GroupedAttention& block, LayerSetup& setup)
-      : Layer(block.norm),
+  GroupedAttentionLayer(const GroupedAttention& block, LayerSetup& setup, Sight sight)
+      : AttentionLayer(block.norm),
         query_(block.query, setup),
         key_(block.key, setup),
         value_(block.value, setup),
@@ -164,7 +169,7 @@ class GroupedAttentionLayer final : public Layer {
                     .key_size = block.head_size,
                     .value_size = block.head_size,
                     .scale = block.scale},
-                   block.chunk > 0, setup) {}
+                   block.chunk > 0, sight, setup) {}
 
  private:
   void add_output(const Pass& pass, Executor& executor) override {
@@ -172,7 +177,7 @@ class GroupedAttentionLayer final : public Layer {
     const Product key = key_.of(pass.input, pass.tokens, executor);
     const Product value = value_.of(pass.input, pass.tokens, executor);
     executor.multiply({query, key, value});
-    const Rows mixed = attention_.run(pass, executor, query.out, key.out, value.out, [&](int token, int position) {
+    attention_.store(pass, executor, key.out, value.out, [&](int token, int position) {
       const auto turn = rotary_.at(token, position, executor);
       place_heads(query.out[token], attention_.shape().heads, query_norm_, turn);
       place_heads(key.out[token], attention_.shape().kv_heads, key_norm_, turn);
@@ -181,11 +186,20 @@ class GroupedAttentionLayer final : public Layer {
       rescale({query.out[token], static_cast<size_t>(query.matrix->outputs)},
               1 + temperature_->gain * std::log1p(static_cast<float>(intervals)));
     });
-    output_.add(pass, executor, mixed);
+    output_.add(pass, executor, attention_.mix(pass, executor, query.out));
   }
 
-  template <typename Turn>
-  void place_heads(float* row, int heads, const std::optional<Norm>& norm, const Turn& turn) const {
+  void cache(const Pass& pass, Executor& executor) override {
+    const Product key = key_.of(pass.input, pass.tokens, executor);
+    const Product value = value_.of(pass.input, pass.tokens, executor);
+    executor.multiply({key, value});
+    attention_.store(pass, executor, key.out, value.out, [&](int token, int position) {
+      place_heads(key.out[token], attention_.shape().kv_heads, key_norm_, rotary_.at(token, position, executor));
+    });
+  }
+
+  template <typename Rotation>
+  void place_heads(float* row, int heads, const std::optional<Norm>& norm, const Rotation& turn) const {
     const int size = attention_.shape().key_size;
     for (float* head = row; head < row + heads * size; head += size) {
       if (norm) norm->apply(head, head);
@@ -202,15 +216,15 @@ class GroupedAttentionLayer final : public Layer {
 };
 
 // Attends in the latent space: the key half of `expand` is folded into the queries, and the value half applied last.
-class LatentAttentionLayer final : public Layer {
+class LatentAttentionLayer final : public AttentionLayer {
   static constexpr int kLatent = LatentAttention::kLatentSize;
   static constexpr int kShared = LatentAttention::kSharedKeySize;
   static constexpr int kHead = LatentAttention::kHeadSize;
   static constexpr int kKey = LatentAttention::cached_values();
 
  public:
-  LatentAttentionLayer(const LatentAttention& block, LayerSetup& setup)
-      : Layer(block.norm),
+  LatentAttentionLayer(const LatentAttention& block, LayerSetup& setup, Sight sight)
+      : AttentionLayer(block.norm),
         heads_(block.heads),
         query_(block.query_latent ? block.query_latent->down : block.query, setup),
         compress_(block.compress, setup),
@@ -225,7 +239,7 @@ class LatentAttentionLayer final : public Layer {
                     .value_size = kLatent,
                     .values_in_keys = true,
                     .scale = block.scale},
-                   /*is_chunked=*/false, setup) {
+                   /*is_chunked=*/false, sight, setup) {
     if (block.query_latent) query_up_.emplace(QueryUp{Norm(block.query_latent->norm), Projection(block.query, setup)});
     for (int head = 0; head < heads_; ++head) {
       fold_keys_.push_back(setup.weights.add(block.expand, {2 * head * kHead, kHead, /*transposed=*/true}));
@@ -255,10 +269,9 @@ class LatentAttentionLayer final : public Layer {
 
     const Rows folded = executor.rows(folded_);
     multiply_heads(executor, fold_keys_, pass.tokens, queries, kHead + kShared, folded, kKey);
-    const Rows latents = attention_.run(pass, executor, folded, key.out, key.out, [&](int token, int position) {
+    attention_.store(pass, executor, key.out, key.out, [&](int token, int position) {
       const auto turn = rotary_.at(token, position, executor);
-      latent_norm_.apply(key.out[token], key.out[token]);
-      turn(key.out[token] + kLatent);
+      place_key(key.out[token], turn);
       for (int head = 0; head < heads_; ++head) {
         float* shared = folded[token] + head * kKey + kLatent;
         std::copy_n(queries[token] + head * (kHead + kShared) + kHead, kShared, shared);
@@ -266,9 +279,24 @@ class LatentAttentionLayer final : public Layer {
       }
     });
 
+    const Rows latents = attention_.mix(pass, executor, folded);
     const Rows mixed = executor.rows(mixed_);
     multiply_heads(executor, expand_values_, pass.tokens, latents, kLatent, mixed, kHead);
     output_.add(pass, executor, mixed);
+  }
+
+  void cache(const Pass& pass, Executor& executor) override {
+    const Product key = compress_.of(pass.input, pass.tokens, executor);
+    executor.multiply({key});
+    attention_.store(pass, executor, key.out, key.out, [&](int token, int position) {
+      place_key(key.out[token], rotary_.at(token, position, executor));
+    });
+  }
+
+  template <typename Rotation>
+  void place_key(float* key, const Rotation& turn) const {
+    latent_norm_.apply(key, key);
+    turn(key + kLatent);
   }
 
   void multiply_heads(Executor& executor, const std::vector<const Matrix*>& matrices, int tokens, Rows in, int in_size,
@@ -294,16 +322,16 @@ class LatentAttentionLayer final : public Layer {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_layer(const GroupedAttention& block, LayerSetup& setup) {
+std::unique_ptr<AttentionLayer> make_layer(const GroupedAttention& block, LayerSetup& setup, Sight sight) {
   if (block.head_size % 2 != 0 || block.head_size > Workspace::kMaxHeadSize) {
     throw SetupError(fmt::format("the CPU kernels take attention heads of an even size up to {}, not {}",
                                  Workspace::kMaxHeadSize, block.head_size));
   }
-  return std::make_unique<GroupedAttentionLayer>(block, setup);
+  return std::make_unique<GroupedAttentionLayer>(block, setup, sight);
 }
 
-std::unique_ptr<Layer> make_layer(const LatentAttention& block, LayerSetup& setup) {
-  return std::make_unique<LatentAttentionLayer>(block, setup);
+std::unique_ptr<AttentionLayer> make_layer(const LatentAttention& block, LayerSetup& setup, Sight sight) {
+  return std::make_unique<LatentAttentionLayer>(block, setup, sight);
 }
 
 }  // namespace headrace::cpu

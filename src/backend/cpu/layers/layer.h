@@ -6,16 +6,20 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <type_traits>
+#include <utility>
+#include <variant>
 #include <vector>
 
 #include "backend/cpu/executor.h"
+#include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/weight_store.h"
 #include "backend/step.h"
 #include "blocks/cache_layout.h"
 
 namespace headrace::cpu {
 
-// The tokens of one row that are in a pass.
+// The tokens of one row that are in a pass. A drafter's may lie beyond the row.
 struct Segment {
   const Row* row = nullptr;
   int first_token = 0;  // In the pass.
@@ -56,15 +60,41 @@ class Layer {
 
   // Adds the block's output for `source` to the residual stream.
   void run(const Pass& pass, Rows source, Executor& executor) {
-    executor.for_tokens(pass.tokens, [&](int token) { norm_.apply(source[token], pass.input[token]); });
+    normalize(pass, source, executor);
     add_output(pass, executor);
   }
 
- private:
+  // The two halves of that. The first writes the pass's input, and the second reads it.
+  void normalize(const Pass& pass, Rows source, Executor& executor) const {
+    executor.for_tokens(pass.tokens, [&](int token) { norm_.apply(source[token], pass.input[token]); });
+  }
   virtual void add_output(const Pass& pass, Executor& executor) = 0;
 
+ private:
   Norm norm_;
 };
+
+class AttentionLayer : public Layer {
+ public:
+  using Layer::Layer;
+
+  // Only caches the keys and values of the pass's input.
+  virtual void cache(const Pass& pass, Executor& executor) = 0;
+};
+
+struct LayerSetup;
+
+std::unique_ptr<Layer> make_layer(const DeltaRule& block, LayerSetup& setup);
+std::unique_ptr<AttentionLayer> make_layer(const LatentAttention& block, LayerSetup& setup, Sight sight = {});
+std::unique_ptr<AttentionLayer> make_layer(const GroupedAttention& block, LayerSetup& setup, Sight sight = {});
+std::unique_ptr<Layer> make_layer(const FeedForward& block, LayerSetup& setup);
+std::unique_ptr<Layer> make_layer(const Experts& block, LayerSetup& setup);
+
+template <typename... Kinds, typename... Options>
+auto make_layer(const std::variant<Kinds...>& block, LayerSetup& setup, Options... options) {
+  using Made = std::common_type_t<decltype(make_layer(std::declval<Kinds>(), setup, options...))...>;
+  return std::visit<Made>([&](const auto& kind) { return make_layer(kind, setup, options...); }, block);
+}
 
 // What layers are made from, in the model's order. Each one takes its share of the weights, scratch and caches.
 struct LayerSetup {
@@ -72,7 +102,9 @@ struct LayerSetup {
   const CacheLayout& layout;
   WeightStore& weights;
   int max_tokens;  // In a pass.
+  int threads;
   ScratchPlan scratch;
+  int64_t transient_bytes = 0;  // The furthest that a layer's scratch has reached.
 
   // The cosines and sines of the pass's positions outlast a layer, and serve all that have the same frequencies.
   Buffer rotations;
@@ -84,6 +116,15 @@ struct LayerSetup {
   int routed_experts = 0;
 
   Buffer add_buffer(int width) { return scratch.add(max_tokens, width); }
+
+  // Makes a layer, whose scratch is free again for what is made after it.
+  template <typename Kind, typename... Options>
+  auto make_transient(const Kind& block, Options... options) {
+    const ScratchPlan lasting = scratch;
+    auto layer = make_layer(block, *this, options...);
+    transient_bytes = std::max(transient_bytes, std::exchange(scratch, lasting).bytes());
+    return layer;
+  }
 };
 
 // A matrix with a buffer for its outputs.
@@ -102,11 +143,5 @@ class Projection {
   const Matrix* matrix_;
   Buffer out_;
 };
-
-std::unique_ptr<Layer> make_layer(const DeltaRule& block, LayerSetup& setup);
-std::unique_ptr<Layer> make_layer(const LatentAttention& block, LayerSetup& setup);
-std::unique_ptr<Layer> make_layer(const GroupedAttention& block, LayerSetup& setup);
-std::unique_ptr<Layer> make_layer(const FeedForward& block, LayerSetup& setup);
-std::unique_ptr<Layer> make_layer(const Experts& block, LayerSetup& setup);
 
 }  // namespace headrace::cpu
