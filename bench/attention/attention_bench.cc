@@ -24,13 +24,24 @@ DeviceArray<bf16> random_array(size_t count, float spread) {
   return array;
 }
 
-void measure(std::string_view name, const Mixer& mixer, Phase phase, int row_count, RowShape shape) {
+struct Case {
+  int rows;
+  RowShape shape;
+  int room = 0;  // For so many tokens in each row, if a graph is captured for more than they have.
+};
+
+void measure(std::string_view name, const Mixer& mixer, Phase phase, const Case& one) {
+  const int row_count = one.rows;
+  const RowShape shape = one.shape;
+  const bool decodes = phase == Phase::kDecode;
   const PagedRows paged(std::vector(row_count, shape), kPageTokens);
   const int64_t token_bytes = mixer.cached_values * int64_t{sizeof(bf16)};
   const int64_t cache_bytes = token_bytes * row_count * (shape.position + shape.tokens);
   const int layers = static_cast<int>(std::clamp<int64_t>(ceil_div(kRotatedBytes, cache_bytes), 2, 64));
   const int64_t page_bytes = layers * kPageTokens * token_bytes;
-  const StepLimits limits{.rows = row_count, .tokens = std::max(paged.end_token(), 8192)};
+  const StepLimits limits{.rows = row_count,
+                          .tokens = std::max(paged.end_token(), 8192),
+                          .decode_row_tokens = decodes ? std::max(shape.tokens, one.room) : 1};
 
   const DeviceArray<DeviceRow> rows(paged.rows());
   const DeviceArray<Page> pages(paged.pages());
@@ -41,11 +52,12 @@ void measure(std::string_view name, const Mixer& mixer, Phase phase, int row_cou
   const DeviceArray<std::byte> workspace(mixer.workspace_bytes(limits));
   const Arena view{reinterpret_cast<std::byte*>(arena.data()), page_bytes, kPageTokens, paged.arena_pages()};
 
-  const int repeats = phase == Phase::kDecode ? std::max(layers, 16) : 8;
+  const int repeats = decodes ? std::max(layers, 16) : 4;
   const double microseconds = time_in_graph(repeats, [&](cudaStream_t stream, int repeat) {
     const int layer = repeat % layers;
     mixer.run({.phase = phase,
-               .rows = {rows.data(), pages.data(), row_count, paged.rows().data()},
+               .rows = {rows.data(), pages.data(), row_count, decodes ? nullptr : paged.rows().data(),
+                        limits.decode_row_tokens, paged.end_token()},
                .cache = {view, layer * kPageTokens * token_bytes},
                .projected = {projected.data(), mixer.projected_values()},
                .out = {out.data(), mixer.out_values()},
@@ -57,35 +69,48 @@ void measure(std::string_view name, const Mixer& mixer, Phase phase, int row_cou
 
   const double pairs = 1.0 * row_count * shape.tokens * (shape.position + (shape.tokens + 1) / 2.0);
   const double operations = 2 * pairs * mixer.heads * (mixer.query_size + mixer.value_size);
-  fmt::print("{:<24} {:>3} rows of {:>7} + {:<5} {:9.1f} us  {}\n", name, row_count, shape.position, shape.tokens,
-             microseconds,
-             phase == Phase::kDecode ? fmt::format("{:.2f} TB/s of cache", cache_bytes / microseconds / 1e6)
-                                     : fmt::format("{:.0f} TFLOP/s of attention", operations / microseconds / 1e6));
+  fmt::print(
+      "{:<24} {:>3} rows of {:>7} + {:<4} {:<5} {:9.1f} us  {:.2f} TB/s of cache  {:3.0f} TFLOP/s of attention\n", name,
+      row_count, shape.position, shape.tokens, one.room > 0 ? fmt::format("of {}", one.room) : "", microseconds,
+      cache_bytes / microseconds / 1e6, operations / microseconds / 1e6);
 }
 
-struct Case {
-  int rows;
-  RowShape shape;
-};
-
 void measure_all(std::string_view filter, std::string_view mixer_name, const Mixer& mixer) {
-  const auto measure_cases = [&](Phase phase, std::initializer_list<Case> cases) {
-    const std::string name = fmt::format("{} {}", mixer_name, phase == Phase::kDecode ? "decode" : "prefill");
+  const auto measure_cases = [&](std::string_view kind, Phase phase, std::initializer_list<Case> cases) {
+    const std::string name = fmt::format("{} {}", mixer_name, kind);
     if (name.find(filter) == std::string::npos) return;
-    for (const Case& one : cases) measure(name, mixer, phase, one.rows, one.shape);
+    for (const Case& one : cases) measure(name, mixer, phase, one);
   };
-  measure_cases(Phase::kDecode, {{1, {37}},
-                                 {1, {1024}},
-                                 {1, {8192}},
-                                 {1, {131'072}},
-                                 {1, {1'000'000}},
-                                 {3, {1024}},
-                                 {8, {1024}},
-                                 {17, {1024}},
-                                 {64, {1024}},
-                                 {100, {1024}},
-                                 {256, {1024}}});
-  measure_cases(Phase::kPrefill,
+  measure_cases("decode", Phase::kDecode,
+                {{1, {37}},
+                 {1, {1024}},
+                 {1, {8192}},
+                 {1, {131'072}},
+                 {1, {1'000'000}},
+                 {3, {1024}},
+                 {8, {1024}},
+                 {17, {1024}},
+                 {64, {1024}},
+                 {100, {1024}},
+                 {256, {1024}}});
+  measure_cases("verify", Phase::kDecode,
+                {{1, {1024, 4}},
+                 {1, {8192, 4}},
+                 {1, {131'072, 4}},
+                 {1, {131'072, 16}},
+                 {8, {1024, 1}, 8},
+                 {64, {1024, 4}},
+                 {256, {1024, 1}, 8},
+                 {256, {1024, 4}}});
+  measure_cases("turn", Phase::kPrefill,
+                {{1, {4000, 200}},
+                 {1, {100'000, 8}},
+                 {1, {100'000, 64}},
+                 {1, {100'000, 200}},
+                 {1, {100'000, 300}},
+                 {1, {100'000, 600}},
+                 {1, {1'000'000, 200}}});
+  measure_cases("prefill", Phase::kPrefill,
                 {{1, {0, 37}}, {1, {0, 700}}, {256, {0, 32}}, {8, {0, 1024}}, {1, {0, 8192}}, {1, {50'000, 2048}}});
 }
 

@@ -1,6 +1,8 @@
 // The attention mixers between their input and output projections. Each call appends the rows' tokens to their pages
-// and attends causally. The unwritten part of a page is undefined. Decoding can be captured in a graph and then serves
-// any context. headrace::LatentAttention and headrace::GroupedAttention have the equations and what a token caches.
+// and attends to them. What a page holds past a row's tokens is undefined. Decoding can be captured in a graph and then
+// serves any context; all its tokens lie among some Rows::count * Rows::max_row_tokens consecutive ones. No workspace
+// grows with limits.context. headrace::LatentAttention and headrace::GroupedAttention have the equations and what a
+// token caches.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -31,7 +33,7 @@ struct LatentAttentionArgs {
 
   AttentionMask mask;
   KvCache cache;
-  PerToken<bf16> queries;           // [heads][192]. Prefill rotates them in place.
+  PerToken<bf16> queries;           // [heads][192]. Prefill may rotate them in place.
   PerToken<const bf16> compressed;  // [576], before the norm
   PerToken<const bf16> gates;       // [heads][128], before the sigmoid. Without data there is no gate.
   PerToken<bf16> out;               // [heads][128]
@@ -39,13 +41,13 @@ struct LatentAttentionArgs {
   void* workspace = nullptr;  // Sized for `limits`, and undefined on entry.
 };
 
-// Does not grow with limits.context.
 size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits);
 
 void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 
-// Only caches the tokens, and reads no query. It takes the rows of either phase, and can be captured for decoding.
+// Only caches the tokens, and uses neither queries nor the workspace. It takes the rows of either phase, which
+// Rows::host_rows tells apart, and can be captured for decoding. No later kernel starts before it is done.
 void latent_attention_append(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream);
 
 struct GroupedAttentionShape {

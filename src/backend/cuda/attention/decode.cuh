@@ -1,21 +1,23 @@
-// Attention of one token a row over its pages, divided as split.h describes. Bound by reading the pages once: the
-// heads that share keys are the rows of one tile of queries.
+// Attention of rows with few tokens over their pages, divided as split.h describes. It serves decoding, and the prefill
+// rows that batch.h sends here. Bound by reading the pages once, until a row has some 128 queries that share keys.
 //
 // `Cache` describes the pages:
 //
 //   kKeySize, kValueSize
 //   kWarpgroups, kStages                   one or two warpgroups divide the values' columns
 //   Stage                                  a tile's keys() and values()
-//   prefetch_map(), load(stage, barrier, run)
+//   place_of(pages, kv_head, keys)         where the keys are
+//   prefetch_map(), load(stage, barrier, place, policy)
 #pragma once
 
-#include "backend/cuda/attention/flash.cuh"
-#include "backend/cuda/attention/split.h"
+#include "backend/cuda/attention/line.cuh"
 
 namespace headrace::cuda::attention {
 
-inline constexpr int kDecodeKeys = 64;  // In a tile.
-static_assert(Split::kStrandHeads == kWarpgroupRows);
+static_assert(Split::kTileQueries == kWarpgroupRows);
+
+// Kernels that still run may have cached this many positions before a row's: a drafter's passes follow each other.
+inline constexpr int kRecentKeys = 2 * (kMaxDrafts + 1);
 
 template <typename Cache>
 struct Decode {
@@ -26,12 +28,16 @@ struct Decode {
 
   using Attention = Flash<kDecodeKeys, kValues>;
 
-  // A block's part of one strand.
+  // A Part, for the consumers. Its queries are the last rows of their tile.
   struct Job {
     int tiles;
-    int blank_keys;  // In its last tile.
-    int heads;
-    int slot;
+    int first_tile;
+    int position;  // The row's.
+    int end_key;
+    int blank_queries;
+    int first_query;  // Among the row's that share keys.
+    int first_result;
+    Parts parts;
   };
 
   struct Shared {
@@ -41,71 +47,57 @@ struct Decode {
   };
 
   Cache cache;
-  TileMap<kWarpgroupRows, Cache::kKeySize> queries;  // A row for each head of each row.
-  Rows rows;
-  bool chunked;
+  TileMap<kWarpgroupRows, Cache::kKeySize> queries;  // Numbered as `split` does.
+  Sight sight;
   Split split;
   float scale;
 
-  __device__ DeviceRow row_at(int row) const { return as_cached(rows.rows[row], chunked); }
-  __device__ int strand_tiles_of(int row) const { return ceil_div(key_count(row_at(row)), kDecodeKeys); }
-
-  // Consecutive tiles of one strand.
-  struct Part {
-    int row;
-    int strand_in_row;
-    int first_tile;
-    int tiles;
-  };
-
   // Loads job number `n`. One thread calls it.
-  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Part& part, int share) const {
-    const auto [row_index, strand_in_row, first_tile, tiles] = part;
-    const DeviceRow row = row_at(row_index);
-    const int strand_tiles = strand_tiles_of(row_index);
-    const int strand = row_index * split.row_strands() + strand_in_row;
-    const StrandHeads heads = split.heads_of(strand_in_row);
-    const Job job{.tiles = tiles,
-                  .blank_keys = max((first_tile + tiles) * kDecodeKeys - key_count(row), 0),
-                  .heads = heads.count,
-                  .slot = strand + static_cast<int>(blockIdx.x)};
+  __device__ void load_job(Shared& shared, unsigned n, unsigned loaded, const Part& part, int first_token) const {
+    const DeviceRow& row = part.row;
+    const int first_query = part.query_tile * kWarpgroupRows;
+    const TilePlace from{split.first_query(part.kv_head, row.first_token - first_token) + first_query,
+                         min(row.token_count * split.group - first_query, kWarpgroupRows)};
+    const Job job{.tiles = part.tiles,
+                  .first_tile = part.first_tile,
+                  .position = row.position,
+                  .end_key = key_count(row),
+                  .blank_queries = kWarpgroupRows - from.count,
+                  .first_query = first_query,
+                  .first_result = part.parts.count > 0 ? from.row : part.parts.origin,
+                  .parts = part.parts};
+    const CachePolicy policy = split.query_tiles(row.token_count) > 1 ? CachePolicy::kNormal : CachePolicy::kEvictFirst;
+    const auto place_of = [&](int tile) {
+      return cache.place_of(sight.batch.rows.pages + row.kv_pages, part.kv_head,
+                            sight.in_tile(job.first_tile + tile, job.position, job.end_key));
+    };
 
-    // Earlier steps wrote all tiles but the strand's last, so the ring can fill before the queries exist.
-    const int early = min(min(tiles, strand_tiles - 1 - first_tile), n == 0 ? Cache::kStages : Cache::kStages - 1);
+    // With what earlier steps cached, the ring can fill before the queries exist.
+    const int settled = max((row.position - kRecentKeys) / kDecodeKeys - job.first_tile, 0);
+    const int early = min(min(job.tiles, settled), n == 0 ? Cache::kStages : Cache::kStages - 1);
 #pragma unroll 1
-    for (int tile = 0; tile <= tiles; ++tile) {
+    for (int tile = 0; tile <= job.tiles; ++tile) {
+      const TilePlace place = place_of(min(tile, job.tiles - 1));
       if (tile == early) {
         wait_for_earlier_kernels();
-        shared.jobs.post(n, job, queries, {.row = row_index * split.heads + heads.first, .count = heads.count});
+        shared.jobs.post(n, job, queries, from);
       }
-      if (tile == tiles) break;
-      const int first = (first_tile + tile) * kDecodeKeys;
-      const KeyRun run{rows.pages + row.kv_pages, heads.first, first, min(key_count(row) - first, kDecodeKeys)};
-      shared.stages.fill(loaded + tile, [&](auto& stage, Mbarrier& barrier) { cache.load(stage, barrier, run); });
+      if (tile == job.tiles) break;
+      shared.stages.fill(loaded + tile,
+                         [&](auto& stage, Mbarrier& barrier) { cache.load(stage, barrier, place, policy); });
     }
-    if (first_tile == 0) split.parts[strand] = {job.slot, 1 + ceil_div(strand_tiles - tiles, share)};
   }
 
   __device__ void load(Shared& shared) const {
-    const int row_strands = split.row_strands();
-    const int all_tiles = row_strands * sum_over_rows(rows.count, [&](int row) { return strand_tiles_of(row); });
-    const int share = max(ceil_div(all_tiles, split.blocks), 1);
-    const auto shares_of = [&](int row) { return ceil_div(strand_tiles_of(row), share); };
-    const bool pads = share > 1 && row_strands * sum_over_rows(rows.count, shares_of) <= split.blocks;
-    const auto length_of = [&](int row) { return pads ? shares_of(row) * share : strand_tiles_of(row); };
-
     unsigned n = 0;
-    for (int loaded = 0; loaded < share; ++n) {
-      const int next = static_cast<int>(blockIdx.x) * share + loaded;
-      const Place place = locate(rows.count, next, [&](int row) { return row_strands * length_of(row); });
-      if (place.row == rows.count) break;
-      const int length = length_of(place.row);
-      const int first_tile = place.offset % length;
-      const int tiles = min(strand_tiles_of(place.row) - first_tile, share - loaded);
-      if (elect_one()) load_job(shared, n, loaded, {place.row, place.offset / length, first_tile, tiles}, share);
+    unsigned loaded = 0;
+    const int first_token = span_of(sight.batch).first;
+    Line(sight, split).for_each_part([&](const Part& part) {
+      if (elect_one()) load_job(shared, n, loaded, part, first_token);
       __syncwarp();
-      loaded += pads ? share : tiles;
-    }
+      ++n;
+      loaded += part.tiles;
+    });
     if (lane_index() == 0) shared.jobs.close(n);
     // Other idle blocks leave at once, which makes room for the next kernel.
     if (blockIdx.x == 0) wait_for_earlier_kernels();
@@ -119,18 +111,32 @@ struct Decode {
     if (warpgroup != 0) flash.adopt(shared.softmax);
   }
 
+  __device__ void mask(Attention& flash, const Job& job, int tile) const {
+    const int tile_start = tile * kDecodeKeys;
+    if (tile_start >= job.end_key - sight.behind && tile_start + kDecodeKeys <= job.position + 1) return;
+    const KeyRange keys = sight.in_tile(tile, job.position, job.end_key);
+    const int end = keys.first + keys.count;
+    flash.mask([&](int query) {
+      const int position = job.position + (job.first_query + query - job.blank_queries) / split.group;
+      const int first = max(sight.first_key(position), keys.first);
+      return KeyRange{first - (end - kDecodeKeys), min(position + sight.ahead, end) - first};
+    });
+  }
+
   __device__ void store(const Attention& flash, const Job& job, int warpgroup) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int head = flash.query(half) - (kWarpgroupRows - job.heads);
+      const int query = flash.query(half) - job.blank_queries;
       const float sum = flash.sum(half);
-      if (head < 0) continue;
-      const int64_t result = int64_t{job.slot} * split.slot_heads() + head;
+      if (query < 0) continue;
+      const int64_t result = job.first_result + query;
       bf16* to = split.values + result * Cache::kValueSize + warpgroup * kValues;
-      const float factor = __fdividef(1, sum);
+      const float factor = sum > 0 ? __fdividef(1, sum) : 0;  // A query may see nothing of a part.
 #pragma unroll
       for (int n = 0; n < Attention::kPieces; ++n) store_piece(to + flash.column(n), flash.piece(half, n, factor));
-      if (warpgroup == 0 && lane_index() % 4 == 0) split.log_sums[result] = flash.log_sum(half, sum);
+      if (warpgroup != 0 || lane_index() % 4 != 0) continue;
+      split.log_sums[result] = flash.log_sum(half, sum);
+      if (job.parts.count > 0) split.parts[result] = {job.parts.origin + query, job.parts.stride, job.parts.count};
     }
   }
 
@@ -142,15 +148,14 @@ struct Decode {
 
       Attention flash;
       for (int tile = 0; tile < job.tiles; ++tile, ++consumed) {
-        const bool is_last = tile == job.tiles - 1;
         const auto& stage = shared.stages.wait(consumed);
         if (warpgroup == 0) {
           flash.start_scores(shared.jobs[n], 0, stage.keys());
           flash.finish_scores();
         }
-        if (is_last) shared.jobs.release(n);
+        if (tile == job.tiles - 1) shared.jobs.release(n);
         if (warpgroup == 0) {
-          if (is_last && job.blank_keys > 0) flash.mask(job.blank_keys, [](int) { return kDecodeKeys; });
+          mask(flash, job, job.first_tile + tile);
           flash.exponentiate(scale);
           flash.round_weights();
         }
@@ -190,14 +195,13 @@ __global__ void __launch_bounds__(Decode<Cache>::kThreads, 1)
   }
 }
 
-// `queries` is [rows][heads][kKeySize]. The results are left in `split`, for merge_parts().
+// `queries` is [split.queries()][kKeySize]. The results are left in `split`, for merge_parts().
 template <typename Cache>
-void launch_decode(const Cache& cache, const bf16* queries, const Rows& rows, bool chunked, const Split& split,
-                   float scale, cudaStream_t stream) {
+void launch_decode(const Cache& cache, const bf16* queries, const Sight& sight, const Split& split, float scale,
+                   cudaStream_t stream) {
   using Kernel = Decode<Cache>;
-  const Kernel decode{cache, {{queries, Cache::kKeySize}, rows.count * split.heads, Cache::kKeySize},
-                      rows,  chunked,
-                      split, scale_in_base_two(scale)};
+  const Kernel decode{
+      cache, {{queries, Cache::kKeySize}, split.queries(), Cache::kKeySize}, sight, split, scale_in_base_two(scale)};
   launch(decode_kernel<Cache>, {split.blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, stream, decode);
 }
 

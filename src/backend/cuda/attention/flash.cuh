@@ -36,6 +36,11 @@ __device__ inline uint4 transpose_in_quad(uint4 words) {
   return words;
 }
 
+struct KeyRange {
+  int first;
+  int count;
+};
+
 // What one warpgroup's softmax tells another that has other columns of the same values.
 template <int kKeys>
 struct SharedSoftmax {
@@ -80,15 +85,15 @@ class Flash {
     pin(scores_);
   }
 
-  // Hides the tile's blank rows, and from a query all keys after the first visible(query).
+  // Hides from each query all keys but the tile's rows visible(query), which may be none.
   template <typename Visible>
-  __device__ void mask(int blank, const Visible& visible) {
-    const int first_key = 2 * (lane_index() % 4) - blank;
-    const int limits[] = {max(visible(query(0)), 0), max(visible(query(1)), 0)};
+  __device__ void mask(const Visible& visible) {
+    const KeyRange ranges[] = {visible(query(0)), visible(query(1))};
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      const unsigned key = first_key + i / 4 * 8 + i % 2;
-      if (key >= static_cast<unsigned>(limits[half_of(i)])) scores_[i] = -INFINITY;
+      const KeyRange& range = ranges[half_of(i)];
+      const unsigned key = 2 * (lane_index() % 4) - range.first + i / 4 * 8 + i % 2;
+      if (key >= static_cast<unsigned>(max(range.count, 0))) scores_[i] = -INFINITY;
     }
   }
 

@@ -5,6 +5,7 @@
 #include "backend/cuda/attention/decode.cuh"
 #include "backend/cuda/attention/prefill.cuh"
 #include "backend/cuda/attention/rotation.cuh"
+#include "core/error.h"
 
 namespace headrace::cuda {
 namespace attention {
@@ -12,17 +13,33 @@ namespace {
 
 constexpr int kMostThreads = 512;
 
-struct Workspace {
-  PerToken<bf16> queries;  // [tokens][heads][head_size], rotated
-  int* drawn_jobs;
+struct SplitWorkspace {
+  bf16* queries;  // Rotated, and numbered as `split` does.
   Split split;
 
-  Workspace(Carver& carver, const GroupedAttentionShape& shape, const StepLimits& limits)
-      : queries{carver.take<bf16>(int64_t{std::max(limits.tokens, limits.rows)} * shape.heads * shape.head_size),
-                shape.heads * shape.head_size},
-        drawn_jobs(carver.take<int>(1)),
-        split(Split::carve(carver, shape.heads, shape.kv_heads, shape.head_size, limits.rows, multiprocessor_count())) {
-  }
+  SplitWorkspace(Carver& carver, const GroupedAttentionShape& shape, int tokens)
+      : queries(carver.take<bf16>(int64_t{tokens} * shape.heads * shape.head_size)),
+        split(Split::carve(carver, shape.heads, shape.kv_heads, shape.head_size, tokens, multiprocessor_count())) {}
+};
+
+struct WholeWorkspace {
+  PerToken<bf16> queries;  // [heads][head_size], rotated
+  int* drawn_jobs;
+
+  WholeWorkspace(Carver& carver, const GroupedAttentionShape& shape, int tokens)
+      : queries{carver.take<bf16>(int64_t{tokens} * shape.heads * shape.head_size), shape.heads * shape.head_size},
+        drawn_jobs(carver.take<int>(1)) {}
+};
+
+// What rotate_and_append_kernel prepares for the attention that follows it. Any of it may be absent.
+struct Handover {
+  PerToken<bf16> queries;    // Those of the first key head, from the span's start on.
+  int64_t group_stride = 0;  // To those of the next key head.
+  TokenSpan* span = nullptr;
+  bool* is_live = nullptr;
+  int* drawn_jobs = nullptr;
+
+  HEADRACE_PORTABLE bool has_queries() const { return queries.data != nullptr; }
 };
 
 __device__ float temperature(const GroupedAttentionArgs& args, int position) {
@@ -41,36 +58,35 @@ struct Head {
 };
 
 __device__ Head find_head(const GroupedAttentionArgs& args, int index, int token, int position, bf16* queries,
-                          bf16* cached) {
+                          int64_t group_stride, bf16* cached) {
   const auto [heads, kv_heads, size] = args.shape;
   const int key = index - heads;
   const int value = key - kv_heads;
   if (key < 0) {
-    return {args.queries[token] + index * size, queries + index * size, args.query_norm, true,
-            temperature(args, position)};
+    const int group = heads / kv_heads;
+    return {args.queries[token] + index * size, queries + index / group * group_stride + index % group * size,
+            args.query_norm, true, temperature(args, position)};
   }
   if (value < 0) return {args.keys[token] + key * size, cached + key * size, args.key_norm, true};
   if (value < kv_heads) return {args.values[token] + value * size, cached + key * size};
   return {};
 }
 
-// The grid runs over the live tokens and their heads. A thread takes two pieces of a head: either a piece that turns
-// and its partners, or two that stay.
+// A block takes some heads of the span's token number `index`, which lives at `place`. A thread takes two pieces of a
+// head: either a piece that turns and its partners, or two that stay.
 template <int kSize>
-__global__ void __launch_bounds__(kMostThreads)
-    rotate_and_append_kernel(const GroupedAttentionArgs args, const Rows rows, const Workspace workspace) {
+__device__ void rotate_and_append_token(const GroupedAttentionArgs& args, const Rows& rows, const Place& place,
+                                        const Handover& handover, int index) {
   constexpr int kLanes = kSize / (2 * kPieceValues);
   __shared__ Rotation rotations[kSize / 2];
-  let_next_kernel_start();
-  const Place place = locate(rows.count, blockIdx.x, [&](int row) { return rows.rows[row].token_count; });
-  if (place.row == rows.count) return wait_for_earlier_kernels();
   const DeviceRow row = as_cached(rows.rows[place.row], args.cache.chunked);
-  const int token = row.first_token + place.offset;
   const int position = rows.rows[place.row].position + place.offset;
   bf16* cached =
       cached_token(args.cache, rows.pages + row.kv_pages, row.position + place.offset, 2 * args.shape.kv_heads * kSize);
-  const Head head = find_head(args, (blockIdx.y * blockDim.x + threadIdx.x) / kLanes, token, position,
-                              workspace.queries[token], cached);
+  const int first_head = handover.has_queries() ? 0 : args.shape.heads;
+  const Head head =
+      find_head(args, first_head + (blockIdx.y * blockDim.x + threadIdx.x) / kLanes, row.first_token + place.offset,
+                position, handover.queries[index], handover.group_stride, cached);
 
   const int pairs = args.rotary_pairs;
   const int pair = lane_index() % kLanes * kPieceValues;
@@ -92,16 +108,37 @@ __global__ void __launch_bounds__(kMostThreads)
     store_piece(head.to + columns[0], pieces[0].rounded());
     store_piece(head.to + columns[1], pieces[1].rounded());
   }
-  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) *workspace.drawn_jobs = 0;
+  __syncthreads();
+}
+
+// Without queries it lets no kernel start early, because attention reads the cache before it waits.
+template <int kSize>
+__global__ void __launch_bounds__(kMostThreads)
+    rotate_and_append_kernel(const GroupedAttentionArgs args, const Batch batch, const Handover handover) {
+  if (handover.has_queries()) let_next_kernel_start();
+  const TokenSpan span = span_of(batch);
+  const bool reports = blockIdx.y == 0 && threadIdx.x == 0;
+  for (int index = static_cast<int>(blockIdx.x); index < span.count; index += static_cast<int>(gridDim.x)) {
+    const Place place = find_token(batch.rows, span, index);
+    const bool is_live = place.row < batch.rows.count;
+    is_live ? rotate_and_append_token<kSize>(args, batch.rows, place, handover, index) : wait_for_earlier_kernels();
+    if (reports && handover.is_live != nullptr) handover.is_live[index] = is_live;
+  }
+  if (!handover.has_queries()) __threadfence();
+  if (!reports || blockIdx.x != 0) return;
+  wait_for_earlier_kernels();
+  if (handover.span != nullptr) *handover.span = span;
+  if (handover.drawn_jobs != nullptr) *handover.drawn_jobs = 0;
 }
 
 template <int kSize>
-void rotate_and_append(const GroupedAttentionArgs& args, const Rows& rows, int tokens, const Workspace& workspace,
+void rotate_and_append(const GroupedAttentionArgs& args, const Batch& batch, const Handover& handover,
                        cudaStream_t stream) {
-  const int threads = round_up((args.shape.heads + 2 * args.shape.kv_heads) * kSize / (2 * kPieceValues), kWarpSize);
+  const int heads = (handover.has_queries() ? args.shape.heads : 0) + 2 * args.shape.kv_heads;
+  const int threads = round_up(heads * kSize / (2 * kPieceValues), kWarpSize);
   launch(rotate_and_append_kernel<kSize>,
-         {dim3(tokens, ceil_div(threads, kMostThreads)), std::min(threads, kMostThreads)}, stream, args, rows,
-         workspace);
+         {dim3(batch.grid_tokens(), ceil_div(threads, kMostThreads)), std::min(threads, kMostThreads)}, stream, args,
+         batch, handover);
 }
 
 // Serves as decoding's Cache and as prefill's Source.
@@ -126,41 +163,77 @@ struct CachedHeads {
   int page_tokens;
   int kv_heads;
   int group;
-  CachePolicy policy;
 
-  CachedHeads(const GroupedAttentionArgs& args, CachePolicy policy)
+  explicit CachedHeads(const GroupedAttentionArgs& args)
       : map(args.cache, 2 * args.shape.kv_heads * kSize),
         page_tokens(args.cache.arena.page_tokens),
         kv_heads(args.shape.kv_heads),
-        group(args.shape.heads / kv_heads),
-        policy(policy) {}
+        group(args.shape.heads / kv_heads) {}
 
   __device__ void prefetch_map() const { map.prefetch_map(); }
 
+  __device__ TilePlace place_of(const Page* pages, int kv_head, KeyRange keys) const {
+    return KeyRun{.pages = pages, .first = keys.first, .count = keys.count}.in_page(page_tokens, kv_head * kSize);
+  }
+
+  __device__ TilePlace values_of(TilePlace keys) const {
+    keys.column += kv_heads * kSize;
+    return keys;
+  }
+
+  __device__ void load(Stage& stage, Mbarrier& barrier, const TilePlace& place, CachePolicy policy) const {
+    map.load(&stage.key_tile, barrier, place, policy);
+    map.load(&stage.value_tile, barrier, values_of(place), policy);
+  }
+
   __device__ void load_keys(Tile<kKeys, kSize>& tile, Mbarrier& barrier, const KeyRun& run) const {
-    map.load(&tile, barrier, run.in_page(page_tokens, run.head / group * kSize), policy);
+    map.load(&tile, barrier, run.in_page(page_tokens, run.head / group * kSize));
   }
 
   __device__ void load_values(Tile<kKeys, kSize>& tile, Mbarrier& barrier, const KeyRun& run) const {
-    map.load(&tile, barrier, run.in_page(page_tokens, (kv_heads + run.head / group) * kSize), policy);
-  }
-
-  __device__ void load(Stage& stage, Mbarrier& barrier, const KeyRun& run) const {
-    load_keys(stage.key_tile, barrier, run);
-    load_values(stage.value_tile, barrier, run);
+    map.load(&tile, barrier, values_of(run.in_page(page_tokens, run.head / group * kSize)));
   }
 };
 
-// Calls run(size, workspace) with the head size as a constant.
+template <int kSize>
+void attend_split(const GroupedAttentionArgs& args, const Batch& batch, const AttentionMask& mask,
+                  cudaStream_t stream) {
+  invariant(batch.span.count <= most_split_tokens(args.limits), "the decoding tokens are within the step's limits");
+  Carver carver(args.workspace);
+  const auto [queries, split] = SplitWorkspace(carver, args.shape, batch.span.count);
+  rotate_and_append<kSize>(args, batch,
+                           {.queries = {queries, int64_t{split.first_query(0, 1)} * kSize},
+                            .group_stride = int64_t{split.first_query(1, 0)} * kSize,
+                            .span = split.span,
+                            .is_live = split.is_live},
+                           stream);
+  launch_decode(CachedHeads<kSize>(args), queries, Sight(batch, args.cache.chunked, mask), split, args.scale, stream);
+  merge_parts(split, batch, args.gates, args.out, stream);
+}
+
+template <int kSize>
+void attend_whole(const GroupedAttentionArgs& args, const Batch& batch, cudaStream_t stream) {
+  Carver carver(args.workspace);
+  const auto [queries, drawn_jobs] = WholeWorkspace(carver, args.shape, args.limits.tokens);
+  const CachedHeads<kSize> source(args);
+  rotate_and_append<kSize>(args, batch,
+                           {.queries = {queries[batch.span.first], queries.stride},
+                            .group_stride = source.group * kSize,
+                            .drawn_jobs = drawn_jobs},
+                           stream);
+  const Pass pass{.rows = batch.rows, .chunked = args.cache.chunked};
+  launch_prefill(source, queries, {pass, args.shape.heads, args.scale, args.gates, args.out, drawn_jobs}, stream);
+}
+
+// Calls run(size) with the head size as a constant, if there are rows.
 template <typename Run>
-void dispatch(const GroupedAttentionArgs& args, const Run& run) {
+void dispatch(const GroupedAttentionArgs& args, const Rows& rows, const Run& run) {
   invariant(args.rotary_pairs % kPieceValues == 0 && 2 * args.rotary_pairs <= args.shape.head_size,
             "the rotated channels are whole pieces of a head");
-  Carver carver(args.workspace);
-  const Workspace workspace(carver, args.shape, args.limits);
-  if (args.shape.head_size == 64) return run(std::integral_constant<int, 64>{}, workspace);
-  if (args.shape.head_size == 128) return run(std::integral_constant<int, 128>{}, workspace);
-  if (args.shape.head_size == 256) return run(std::integral_constant<int, 256>{}, workspace);
+  if (rows.count == 0) return;
+  if (args.shape.head_size == 64) return run(std::integral_constant<int, 64>{});
+  if (args.shape.head_size == 128) return run(std::integral_constant<int, 128>{});
+  if (args.shape.head_size == 256) return run(std::integral_constant<int, 256>{});
   broken_invariant("grouped attention has heads of 64, 128 or 256");
 }
 
@@ -168,36 +241,34 @@ void dispatch(const GroupedAttentionArgs& args, const Run& run) {
 }  // namespace attention
 
 size_t grouped_attention_workspace_bytes(const GroupedAttentionShape& shape, const StepLimits& limits) {
-  Carver carver;
-  const attention::Workspace workspace(carver, shape, limits);
-  return carver.bytes();
+  using namespace attention;
+  Carver split_carver, whole_carver;
+  const SplitWorkspace split(split_carver, shape, most_split_tokens(limits));
+  const WholeWorkspace whole(whole_carver, shape, limits.tokens);
+  return std::max(split_carver.bytes(), whole_carver.bytes());
 }
 
 void grouped_attention_decode(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
   using namespace attention;
-  if (rows.count == 0) return;
-  invariant(rows.count <= args.limits.rows, "the decoding rows are within the step's limits");
-  dispatch(args, [&]<int kSize>(std::integral_constant<int, kSize>, const Workspace& workspace) {
-    rotate_and_append<kSize>(args, rows, rows.count, workspace, stream);
-    launch_decode(CachedHeads<kSize>(args, CachePolicy::kEvictFirst), workspace.queries.data, rows, args.cache.chunked,
-                  workspace.split, args.scale, stream);
-    merge_parts(workspace.split, rows, args.gates, args.out, stream);
+  dispatch(args, rows, [&]<int kSize>(std::integral_constant<int, kSize>) {
+    attend_split<kSize>(args, Batch::of(rows), args.mask, stream);
   });
 }
 
 void grouped_attention_prefill(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
   using namespace attention;
-  if (rows.count == 0) return;
-  dispatch(args, [&]<int kSize>(std::integral_constant<int, kSize>, const Workspace& workspace) {
-    rotate_and_append<kSize>(args, rows, count_tokens(rows, args.limits), workspace, stream);
-    launch_prefill(CachedHeads<kSize>(args, CachePolicy::kNormal), workspace.queries,
-                   {{.rows = rows, .chunked = args.cache.chunked},
-                    args.shape.heads,
-                    args.scale,
-                    args.gates,
-                    args.out,
-                    workspace.drawn_jobs},
-                   stream);
+  dispatch(args, rows, [&]<int kSize>(std::integral_constant<int, kSize>) {
+    const Costs costs = Costs::of_grouped(args.shape.heads, args.shape.kv_heads, kSize);
+    for (const PrefillRun& run : plan_prefill(rows, args.limits, costs, multiprocessor_count())) {
+      run.splits ? attend_split<kSize>(args, run.batch, {}, stream) : attend_whole<kSize>(args, run.batch, stream);
+    }
+  });
+}
+
+void grouped_attention_append(const GroupedAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
+  using namespace attention;
+  dispatch(args, rows, [&]<int kSize>(std::integral_constant<int, kSize>) {
+    rotate_and_append<kSize>(args, Batch::of(rows), {}, stream);
   });
 }
 

@@ -13,7 +13,11 @@ inline constexpr int kCachedValues = LatentAttention::cached_values();
 inline constexpr int kQuerySize = kHeadSize + kSharedKeySize;
 inline constexpr int kRotaryPairs = kSharedKeySize / 2;
 
-size_t latent_decode_workspace_bytes(int heads, const StepLimits& limits);
+size_t absorbed_workspace_bytes(int heads, const StepLimits& limits);
+
+// Appends and attends without expanding the cache, for a batch of up to most_split_tokens().
+void attend_absorbed(const LatentAttentionArgs& args, const Batch& batch, const AttentionMask& mask,
+                     cudaStream_t stream);
 
 // The channels of a key or a query that RoPE may turn, held by a warp. Each lane has two neighbours.
 class RotaryPart {

@@ -1,8 +1,8 @@
-// Latent attention for one token a row. `expand` is absorbed: its key half turns each query into a latent, all heads
+// Latent attention for few tokens a row. `expand` is absorbed: its key half turns each query into a latent, all heads
 // attend to the cached latents as they are, and its value half expands the result.
 //
-// Both products keep their weights in registers, loaded while earlier kernels run, and go through the rows 16 at a
-// time. With few rows they take only half of the multiprocessors, so that their neighbours in the chain can start
+// Both products keep their weights in registers, loaded while earlier kernels run, and go through the tokens 16 at a
+// time. With few tokens they take only half of the multiprocessors, so that their neighbours in the chain can start
 // early.
 #include <algorithm>
 
@@ -110,21 +110,30 @@ class WarpWeights {
   uint4 pieces_[kSteps][kProducts];
 };
 
-// Each of a head's warps computes 32 columns of its absorbed queries. Of every 16 rows it also takes one, and rotates
+// Each of a head's warps computes 32 columns of its absorbed queries. Of every 16 tokens it also takes one, and rotates
 // the part of that query that meets r.
 template <bool kRotates>
-__device__ void absorb(const LatentAttentionArgs& args, const Rows& rows, int head, int warp, PerToken<bf16> absorbed) {
+__device__ void absorb(const LatentAttentionArgs& args, const Batch& batch, int head, int warp,
+                       PerToken<bf16> absorbed) {
   static_assert(kBlocksPerHead * kWarps == kMmaRows);
   const int first_column = warp * WarpWeights::kOutputs;
   const auto weights = WarpWeights::with_inputs_as_rows(expand_row(args, head, 0) + first_column);
+  const TokenSpan span = span_of(batch);
+  const auto position_of = [&](int index) {
+    if (!kRotates || index >= span.count) return 0;
+    const Place place = find_token(batch.rows, span, index);
+    return place.row < batch.rows.count ? batch.rows.rows[place.row].position + place.offset : 0;
+  };
+  const int stride = static_cast<int>(gridDim.y) * kMmaRows;
+  int first = static_cast<int>(blockIdx.y) * kMmaRows;
+  int position = position_of(first + warp);
   wait_for_earlier_kernels();
 
-  for (int first = blockIdx.y * kMmaRows; first < rows.count; first += gridDim.y * kMmaRows) {
-    const int count = rows.count - first;
-    const PerToken<const bf16> queries{args.queries[first] + head * kQuerySize, args.queries.stride};
+  for (; first < span.count; first += stride, position = position_of(first + warp)) {
+    const int count = span.count - first;
+    const PerToken<const bf16> queries{args.queries[span.first + first] + head * kQuerySize, args.queries.stride};
     const PerToken<bf16> to{absorbed[first] + head * kCachedValues, absorbed.stride};
     RotaryPart rotary = warp < count ? RotaryPart(queries[warp] + kHeadSize) : RotaryPart();
-    const int position = kRotates && warp < count ? rows.rows[first + warp].position : 0;
     Floats products[2];
     weights.multiply(queries, count, products);
 #pragma unroll
@@ -138,37 +147,62 @@ __device__ void absorb(const LatentAttentionArgs& args, const Rows& rows, int he
   }
 }
 
-// A warp appends a row's new latent.
+// A warp appends the latent of the span's token number `index`, and returns whether that lives.
 template <bool kRotates>
-__device__ void append(const LatentAttentionArgs& args, const Rows& rows, int index) {
-  if (index >= rows.count || rows.rows[index].token_count == 0) return;
-  const DeviceRow& row = rows.rows[index];
+__device__ bool append(const LatentAttentionArgs& args, const Rows& rows, TokenSpan span, int index) {
+  const Place place = find_token(rows, span, index);
+  if (place.row == rows.count) return false;
+  const DeviceRow& row = rows.rows[place.row];
+  const int position = row.position + place.offset;
   const auto norm = Latent::normalizer(args.latent_norm);
-  bf16* to = cached_token(args.cache, rows.pages + row.kv_pages, row.position, kCachedValues);
+  bf16* to = cached_token(args.cache, rows.pages + row.kv_pages, position, kCachedValues);
   wait_for_earlier_kernels();
-  Latent latent(args.compressed[index]);
+  Latent latent(args.compressed[span.first + index]);
   latent.normalize(norm);
-  if constexpr (kRotates) latent.rotate(args.frequencies, row.position);
+  if constexpr (kRotates) latent.rotate(args.frequencies, position);
   latent.store(to);
+  return true;
+}
+
+// Lets no kernel start early, because attention reads the cache before it waits.
+template <bool kRotates>
+__global__ void __launch_bounds__(kThreads) append_kernel(const LatentAttentionArgs args, const Batch batch) {
+  const TokenSpan span = span_of(batch);
+  const int index = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  if (index < span.count) append<kRotates>(args, batch.rows, span, index);
+  wait_for_earlier_kernels();
+  __threadfence();
 }
 
 template <bool kRotates>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    absorb_and_append_kernel(const LatentAttentionArgs args, const Rows rows, const PerToken<bf16> absorbed) {
+    absorb_and_append_kernel(const LatentAttentionArgs args, const Batch batch, const PerToken<bf16> absorbed,
+                             const Split split) {
   let_next_kernel_start();
   const int block = static_cast<int>(blockIdx.x);
-  const int appending_block = block - args.heads * kBlocksPerHead;
-  if (appending_block < 0) {
-    absorb<kRotates>(args, rows, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
-  } else {
-    append<kRotates>(args, rows, (appending_block * gridDim.y + blockIdx.y) * kWarps + warp_index());
+  const int absorbing_blocks = args.heads * kBlocksPerHead;
+  if (block < absorbing_blocks) {
+    absorb<kRotates>(args, batch, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
+    return;
   }
+  const TokenSpan span = span_of(batch);
+  const int warp = static_cast<int>((block - absorbing_blocks) * gridDim.y + blockIdx.y) * kWarps + warp_index();
+  const int warps = static_cast<int>((gridDim.x - absorbing_blocks) * gridDim.y) * kWarps;
+  for (int index = warp; index < span.count; index += warps) {
+    const bool is_live = append<kRotates>(args, batch.rows, span, index);
+    wait_for_earlier_kernels();
+    split.is_live[index] = is_live;
+  }
+  if (warp != 0) return;
+  wait_for_earlier_kernels();
+  *split.span = span;
 }
 
 // A block computes half of one head's output. Each warp takes a quarter of the latent, and the block sums the quarters.
 template <bool kGates>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    expand_kernel(const LatentAttentionArgs args, const Rows rows, const PerToken<const bf16> latents) {
+    expand_kernel(const LatentAttentionArgs args, const Batch batch, const PerToken<const bf16> latents,
+                  const bool* is_live) {
   constexpr int kQuarters = kLatentSize / WarpWeights::kInputs;
   constexpr int kRowPieces = kHeadSize / kBlocksPerHead / kPieceValues;
   __shared__ Floats quarters[kQuarters][kMmaRows][kRowPieces];
@@ -183,12 +217,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int summed_row = static_cast<int>(threadIdx.x / kRowPieces);
   const int summed_piece = static_cast<int>(threadIdx.x % kRowPieces);
   const int column = head * kHeadSize + block_output + summed_piece * kPieceValues;
+  const TokenSpan span = span_of(batch);
   wait_for_earlier_kernels();
 
-  for (int first = blockIdx.y * kMmaRows; first < rows.count; first += gridDim.y * kMmaRows) {
-    const int count = min(rows.count - first, kMmaRows);
-    const bool sums = summed_row < count && rows.rows[first + summed_row].token_count > 0;
-    const uint4 gate = kGates && summed_row < count ? load_piece(args.gates[first + summed_row] + column) : uint4{};
+  for (int first = blockIdx.y * kMmaRows; first < span.count; first += gridDim.y * kMmaRows) {
+    const int count = min(span.count - first, kMmaRows);
+    const int token = span.first + first + summed_row;
+    const bool sums = summed_row < count && is_live[first + summed_row];
+    const uint4 gate = kGates && summed_row < count ? load_piece(args.gates[token] + column) : uint4{};
     Floats products[2];
     weights.multiply({latents[first] + head * kLatentSize + first_input, latents.stride}, count, products);
     __syncthreads();
@@ -202,14 +238,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Floats sum{};
 #pragma unroll
     for (const auto& part : quarters) sum.add(part[summed_row][summed_piece]);
-    store_piece(args.out[first + summed_row] + column, kGates ? gated(sum.rounded(), gate) : sum.rounded());
+    store_piece(args.out[token] + column, kGates ? gated(sum.rounded(), gate) : sum.rounded());
   }
 }
 
-// The products' grid, with `other_blocks` more. It has further layers, for other rows, while all can run at once.
-dim3 product_grid(int heads, int rows, int other_blocks) {
+// The products' grid, with `other_blocks` more. It has further layers, for other tokens, while all can run at once.
+dim3 product_grid(int heads, int tokens, int other_blocks) {
   const int room = kBlocksPerMultiprocessor * multiprocessor_count() - other_blocks;
-  const int layers = std::clamp(room / (heads * kBlocksPerHead), 1, ceil_div(rows, kMmaRows));
+  const int layers = std::clamp(room / (heads * kBlocksPerHead), 1, ceil_div(tokens, kMmaRows));
   return dim3(heads * kBlocksPerHead + ceil_div(other_blocks, layers), layers);
 }
 
@@ -232,8 +268,12 @@ struct CachedLatents {
 
   __device__ void prefetch_map() const { map.prefetch_map(); }
 
-  __device__ void load(Stage& stage, Mbarrier& barrier, const KeyRun& run) const {
-    map.load(&stage, barrier, run.in_page(page_tokens, 0), CachePolicy::kEvictFirst);
+  __device__ TilePlace place_of(const Page* pages, int /*kv_head*/, KeyRange keys) const {
+    return KeyRun{.pages = pages, .first = keys.first, .count = keys.count}.in_page(page_tokens, 0);
+  }
+
+  __device__ void load(Stage& stage, Mbarrier& barrier, const TilePlace& place, CachePolicy policy) const {
+    map.load(&stage, barrier, place, policy);
   }
 };
 
@@ -241,36 +281,48 @@ struct Workspace {
   PerToken<bf16> latents;  // The absorbed queries, [heads][kCachedValues]; later the results, [heads][kLatentSize].
   Split split;
 
-  Workspace(Carver& carver, int heads, int rows)
-      : latents{carver.take<bf16>(int64_t{rows} * heads * kCachedValues), heads * kCachedValues},
-        split(Split::carve(carver, heads, 1, kLatentSize, rows, multiprocessor_count())) {}
+  Workspace(Carver& carver, int heads, int tokens)
+      : latents{carver.take<bf16>(int64_t{tokens} * heads * kCachedValues), heads * kCachedValues},
+        split(Split::carve(carver, heads, 1, kLatentSize, tokens, multiprocessor_count())) {}
 };
 
 }  // namespace
 
-size_t latent_decode_workspace_bytes(int heads, const StepLimits& limits) {
+size_t absorbed_workspace_bytes(int heads, const StepLimits& limits) {
   Carver carver;
-  const Workspace workspace(carver, heads, limits.rows);
+  const Workspace workspace(carver, heads, most_split_tokens(limits));
   return carver.bytes();
+}
+
+void attend_absorbed(const LatentAttentionArgs& args, const Batch& batch, const AttentionMask& mask,
+                     cudaStream_t stream) {
+  const int tokens = batch.span.count;
+  invariant(tokens <= most_split_tokens(args.limits), "the decoding tokens are within the step's limits");
+  Carver carver(args.workspace);
+  const auto [latents, split] = Workspace(carver, args.heads, tokens);
+  const CachedLatents cache{{args.cache, kCachedValues}, args.cache.arena.page_tokens};
+
+  launch(args.frequencies != nullptr ? absorb_and_append_kernel<true> : absorb_and_append_kernel<false>,
+         {product_grid(args.heads, tokens, ceil_div(batch.grid_tokens(), kWarps)), kThreads}, stream, args, batch,
+         latents, split);
+  launch_decode(cache, latents.data, Sight(batch, /*chunked=*/false, mask), split, args.scale, stream);
+  merge_parts(split, batch, {}, latents, stream);
+  launch(args.gates.data != nullptr ? expand_kernel<true> : expand_kernel<false>,
+         {product_grid(args.heads, tokens, 0), kThreads}, stream, args, batch, latents, split.is_live);
 }
 
 }  // namespace attention
 
 void latent_attention_decode(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
+  if (rows.count > 0) attention::attend_absorbed(args, attention::Batch::of(rows), args.mask, stream);
+}
+
+void latent_attention_append(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
   using namespace attention;
   if (rows.count == 0) return;
-  invariant(rows.count <= args.limits.rows, "the decoding rows are within the step's limits");
-  Carver carver(args.workspace);
-  const Workspace workspace(carver, args.heads, rows.count);
-  const CachedLatents cache{{args.cache, kCachedValues}, args.cache.arena.page_tokens};
-
-  launch(args.frequencies != nullptr ? absorb_and_append_kernel<true> : absorb_and_append_kernel<false>,
-         {product_grid(args.heads, rows.count, ceil_div(rows.count, kWarps)), kThreads}, stream, args, rows,
-         workspace.latents);
-  launch_decode(cache, workspace.latents.data, rows, /*chunked=*/false, workspace.split, args.scale, stream);
-  merge_parts(workspace.split, rows, {}, workspace.latents, stream);
-  launch(args.gates.data != nullptr ? expand_kernel<true> : expand_kernel<false>,
-         {product_grid(args.heads, rows.count, 0), kThreads}, stream, args, rows, workspace.latents);
+  const Batch batch = Batch::of(rows);
+  launch(args.frequencies != nullptr ? append_kernel<true> : append_kernel<false>,
+         {ceil_div(batch.span.count, kWarps), kThreads}, stream, args, batch);
 }
 
 }  // namespace headrace::cuda

@@ -34,12 +34,13 @@ struct Workspace {
 
 // A block takes a token. A thread takes a piece of one head, and its partners.
 __global__ void __launch_bounds__(kRotateThreads)
-    rotate_queries_kernel(const LatentAttentionArgs args, const Rows rows) {
+    rotate_queries_kernel(const LatentAttentionArgs args, const Batch batch) {
   constexpr int kLanes = kRotaryPairs / kPieceValues;
   __shared__ Rotation rotations[kRotaryPairs];
   let_next_kernel_start();
-  const Place place = locate(rows.count, blockIdx.x, [&](int row) { return rows.rows[row].token_count; });
-  const DeviceRow& row = rows.rows[place.row];
+  const Place place = find_token(batch.rows, batch.span, static_cast<int>(blockIdx.x));
+  if (place.row == batch.rows.count) return;
+  const DeviceRow& row = batch.rows.rows[place.row];
   const int thread = static_cast<int>(threadIdx.x);
   if (thread < kRotaryPairs) rotations[thread] = Rotation::at(row.position + place.offset, args.frequencies[thread]);
   __syncthreads();
@@ -118,24 +119,10 @@ void run_pass(const LatentAttentionArgs& args, const Workspace& workspace, const
   (args.gates.data != nullptr ? attend<true> : attend<false>)(args, workspace, pass, keys, stream);
 }
 
-Rows some_of(const Rows& rows, int first, int count) {
-  return {.rows = rows.rows + first, .pages = rows.pages, .count = count, .host_rows = rows.host_rows + first};
-}
-
-}  // namespace
-}  // namespace attention
-
-size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits) {
-  Carver carver;
-  const attention::Workspace workspace(carver, heads, limits);
-  return std::max(carver.bytes(), attention::latent_decode_workspace_bytes(heads, limits));
-}
-
-void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
-  using namespace attention;
-  const int tokens = count_tokens(rows, args.limits);
-  if (tokens == 0) return;
-  if (args.frequencies != nullptr) launch(rotate_queries_kernel, {tokens, kRotateThreads}, stream, args, rows);
+void attend_expanded(const LatentAttentionArgs& args, const Batch& batch, cudaStream_t stream) {
+  const Rows& rows = batch.rows;
+  if (args.frequencies != nullptr)
+    launch(rotate_queries_kernel, {batch.span.count, kRotateThreads}, stream, args, batch);
   Carver carver(args.workspace);
   const Workspace workspace(carver, args.heads, args.limits);
 
@@ -152,6 +139,22 @@ void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows,
       keys += key_count(rows.host_rows[end]);
     }
     run_pass(args, workspace, {some_of(rows, first, end - first), first_key}, keys, stream);
+  }
+}
+
+}  // namespace
+}  // namespace attention
+
+size_t latent_attention_workspace_bytes(int heads, const StepLimits& limits) {
+  Carver carver;
+  const attention::Workspace workspace(carver, heads, limits);
+  return std::max(carver.bytes(), attention::absorbed_workspace_bytes(heads, limits));
+}
+
+void latent_attention_prefill(const LatentAttentionArgs& args, const Rows& rows, cudaStream_t stream) {
+  using namespace attention;
+  for (const PrefillRun& run : plan_prefill(rows, args.limits, Costs::of_latent(args.heads), multiprocessor_count())) {
+    run.splits ? attend_absorbed(args, run.batch, {}, stream) : attend_expanded(args, run.batch, stream);
   }
 }
 

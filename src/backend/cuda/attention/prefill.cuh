@@ -14,7 +14,6 @@
 #include <span>
 
 #include "backend/cuda/attention/flash.cuh"
-#include "core/error.h"
 
 namespace headrace::cuda::attention {
 
@@ -50,17 +49,6 @@ struct PrefillArgs {
 template <int kValueSize>
 int64_t carried_vectors(int heads, int tokens) {
   return int64_t{ceil_div(tokens, kPrefillQueries)} * heads * kPrefillConsumers * Flash<16, kValueSize>::kSavedVectors;
-}
-
-// The rows' tokens, all of which must lie within the limits.
-inline int count_tokens(const Rows& rows, const StepLimits& limits) {
-  int tokens = 0;
-  for (const DeviceRow& row : std::span(rows.host_rows, rows.count)) {
-    invariant(row.token_count > 0 && row.first_token + row.token_count <= limits.tokens,
-              "a prefill row has tokens, and they lie within the step's limits");
-    tokens += row.token_count;
-  }
-  return tokens;
 }
 
 template <typename Source>
@@ -162,7 +150,7 @@ struct Prefill {
   __device__ void weigh(Attention& flash, const Job& job, int first_query, int tile) const {
     const int blank = max((tile + 1) * kKeys - job.keys, 0);
     const int visible = job.position + first_query - tile * kKeys + 1;  // To the warpgroup's first query.
-    if (blank > 0 || visible < kKeys) flash.mask(blank, [&](int query) { return visible + query; });
+    if (blank > 0 || visible < kKeys) flash.mask([&](int query) { return KeyRange{blank, visible + query}; });
     flash.exponentiate(args.scale);
   }
 

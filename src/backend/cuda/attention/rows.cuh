@@ -1,7 +1,10 @@
 // Finding one's way among the step's rows, and the 16-byte pieces in which tokens are moved.
 #pragma once
 
+#include <climits>
+
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/attention/batch.h"
 #include "backend/cuda/runtime/math.cuh"
 
 namespace headrace::cuda::attention {
@@ -67,6 +70,37 @@ __device__ inline Place locate(int rows, int index, const SizeOf& size_of) {
     index -= total;
   }
   return {rows, 0};
+}
+
+// Empty if all rows are dead. A whole warp calls it.
+__device__ inline TokenSpan span_of(const Batch& batch) {
+  if (batch.rows.host_rows != nullptr) return batch.span;
+  int first = INT_MAX;
+  int end = 0;
+#pragma unroll 4
+  for (int row = lane_index(); row < batch.rows.count; row += kWarpSize) {
+    const int token = batch.rows.rows[row].first_token;
+    const int count = batch.rows.rows[row].token_count;
+    first = min(first, count > 0 ? token : INT_MAX);
+    end = max(end, count > 0 ? token + count : 0);
+  }
+  end = __reduce_max_sync(kAllLanes, end);
+  first = min(__reduce_min_sync(kAllLanes, first), end);
+  return {first, end - first};
+}
+
+// Finds the span's token number `index`. If it is dead, the place's row is the number of rows. The search starts where
+// rows of equal length would have it. A whole warp calls it with the same arguments.
+__device__ inline Place find_token(const Rows& rows, TokenSpan span, int index) {
+  const int guess = index / rows.max_row_tokens;
+  for (int first = 0; first < rows.count; first += kWarpSize) {
+    const int row = (guess + first + lane_index()) % rows.count;
+    const unsigned offset = static_cast<unsigned>(span.first + index) - rows.rows[row].first_token;
+    const int finder = __ffs(__ballot_sync(kAllLanes, offset < static_cast<unsigned>(rows.rows[row].token_count))) - 1;
+    if (finder < 0) continue;
+    return {__shfl_sync(kAllLanes, row, finder), static_cast<int>(__shfl_sync(kAllLanes, offset, finder))};
+  }
+  return {rows.count, 0};
 }
 
 // What is cached for `position` of the row whose list of pages is given.

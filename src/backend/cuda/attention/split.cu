@@ -24,20 +24,17 @@ struct Sum {
     largest = to;
   }
 
-  // Adds `count` parts, whose results are `stride` apart from number `first` on.
-  __device__ void add(const Split& split, int first, int stride, int count, int column) {
+  // Adds every `ways`-th part of a query, from number `part` on.
+  __device__ void add(const Split& split, int query, const Parts& parts, int part, int ways, int column) {
     constexpr int kInFlight = 6;
-    const float* log_sum_at = split.log_sums + first;
-    const bf16* piece_at = split.values + int64_t{first} * split.value_size + column;
-    for (; count > 0; count -= kInFlight) {
+    while (part < parts.count) {
       uint4 pieces[kInFlight];
       float log_sums[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        pieces[i] = i < count ? load_piece(piece_at) : uint4{};
-        log_sums[i] = i < count ? *log_sum_at : -INFINITY;
-        piece_at += stride * split.value_size;
-        log_sum_at += stride;
+      for (int i = 0; i < kInFlight; ++i, part += ways) {
+        const int64_t result = i == 0 && part == 0 ? query : parts.origin + part * parts.stride;
+        pieces[i] = part < parts.count ? load_piece(split.values + result * split.value_size + column) : uint4{};
+        log_sums[i] = part < parts.count ? split.log_sums[result] : -INFINITY;
       }
       float next = largest;
 #pragma unroll
@@ -60,53 +57,61 @@ struct Sum {
   }
 };
 
-// The grid runs over rows, their strands, and the strand's output. Four neighbouring pieces of it are merged by
-// 2^log_ways quads of a warp, each of which takes some of the parts. A chain of latencies, so nothing on it divides.
-__global__ void __launch_bounds__(kThreads)
-    merge_kernel(const Split split, const Rows rows, const PerToken<const bf16> gates, const PerToken<bf16> out,
-                 int log_ways, int log_value_size) {
+// The grid runs over tokens and their output. Four neighbouring pieces of it are merged by 2^log_ways quads of a warp,
+// each of which takes some of the parts. A chain of latencies, so nothing after the wait divides.
+__global__ void __launch_bounds__(kThreads, 4)
+    merge_kernel(const Split split, const PerToken<const bf16> gates, const PerToken<bf16> out, int log_ways,
+                 int log_value_size) {
   let_next_kernel_start();
-  const int row = static_cast<int>(blockIdx.x);
   const int ways = 1 << log_ways;
-  const int quad = static_cast<int>((blockIdx.z * kThreads + threadIdx.x) / kQuad);
+  const int quad = static_cast<int>((blockIdx.y * kThreads + threadIdx.x) / kQuad);
   const int way = quad & (ways - 1);
-  const int at = ((quad >> log_ways) * kQuad + lane_index() % kQuad) * kPieceValues;
-  const int head = at >> log_value_size;
-  const StrandHeads heads = split.heads_of(static_cast<int>(blockIdx.y));
-  const int tokens = rows.rows[row].token_count;
+  const int column = ((quad >> log_ways) * kQuad + lane_index() % kQuad) * kPieceValues;
+  const int head = column >> log_value_size;
+  const bool exists = head < split.kv_heads * split.group;
+  int first_query = exists ? split.first_query(head / split.group, 0) + head % split.group : 0;
+  asm volatile("" : "+r"(first_query));
   wait_for_earlier_kernels();
 
-  const Parts parts = split.parts[row * gridDim.y + blockIdx.y];
-  const bool is_live = tokens > 0 && head < heads.count;
-  const int column = heads.first * split.value_size + at;
-  const bool stores = is_live && way == 0;
-  const uint4 gate = stores && gates.data != nullptr ? load_piece(gates[row] + column) : uint4{};
-  Sum sum;
-  sum.add(split, is_live ? (parts.first_slot + way) * split.slot_heads() + head : 0, ways * split.slot_heads(),
-          is_live ? (parts.count - way + ways - 1) >> log_ways : 0, at & (split.value_size - 1));
+  const TokenSpan span = *split.span;
+  int index = static_cast<int>(blockIdx.x);
+  do {  // The first loads need not wait for the span.
+    const int query = first_query + index * split.group;
+    Parts parts = split.parts[query];
+    const bool is_live = split.is_live[index] && index < span.count && exists;
+    if (!is_live) parts.count = 0;
+    const bool stores = is_live && way == 0;
+    const int token = span.first + index;
+    const uint4 gate = stores && gates.data != nullptr ? load_piece(gates[token] + column) : uint4{};
+    Sum sum;
+    sum.add(split, query, parts, way, ways, column & (split.value_size - 1));
 #pragma unroll 1
-  for (int distance = kQuad; distance < kQuad * ways; distance *= 2) sum.add_lane(distance);
-  sum.piece.scale(__fdividef(1, sum.weight));
-  const uint4 piece = transpose_in_quad(sum.piece.rounded());
-  if (stores) store_piece(out[row] + column, gates.data != nullptr ? gated(piece, gate) : piece);
+    for (int distance = kQuad; distance < kQuad * ways; distance *= 2) sum.add_lane(distance);
+    sum.piece.scale(__fdividef(1, sum.weight));
+    const uint4 piece = transpose_in_quad(sum.piece.rounded());
+    if (stores) store_piece(out[token] + column, gates.data != nullptr ? gated(piece, gate) : piece);
+    index += static_cast<int>(gridDim.x);
+  } while (index < span.count);
 }
 
 // Blocks start early, wherever the attention has finished. If they are few, they must not crowd the first
 // multiprocessors to come free, whose bandwidth would then bound the merge. Unused shared memory keeps them apart.
 size_t spacing_bytes(dim3 grid) {
-  const bool is_small = 2 * grid.x * grid.y * grid.z <= static_cast<unsigned>(multiprocessor_count());
+  const bool is_small = 2 * grid.x * grid.y <= static_cast<unsigned>(multiprocessor_count());
   return is_small ? kMaxSharedBytes / 2 + 1024 : 0;
 }
 
 }  // namespace
 
-void merge_parts(const Split& split, const Rows& rows, PerToken<const bf16> gates, PerToken<bf16> out,
+void merge_parts(const Split& split, const Batch& batch, PerToken<const bf16> gates, PerToken<bf16> out,
                  cudaStream_t stream) {
   constexpr unsigned kRowsThatFillTheDevice = 16;  // Fewer rows have more parts each, and leave room for more ways.
-  const unsigned ways = std::clamp(kRowsThatFillTheDevice / std::bit_ceil<unsigned>(rows.count), 1U, kMostWays);
-  const int threads = round_up<int>(split.slot_heads() * split.value_size / kPieceValues * ways, kWarpSize);
-  const dim3 grid(rows.count, split.row_strands(), ceil_div(threads, kThreads));
-  launch(merge_kernel, {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, rows, gates, out,
+  constexpr int kTilesLikeARow = 4;
+  const unsigned rows = std::max(batch.rows.count, split.query_tiles(split.tokens) / kTilesLikeARow);
+  const unsigned ways = std::clamp(kRowsThatFillTheDevice / std::bit_ceil(rows), 1U, kMostWays);
+  const int threads = round_up<int>(split.kv_heads * split.group * split.value_size / kPieceValues * ways, kWarpSize);
+  const dim3 grid(batch.grid_tokens(), ceil_div(threads, kThreads));
+  launch(merge_kernel, {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, gates, out,
          std::countr_zero(ways), std::countr_zero<unsigned>(split.value_size));
 }
 

@@ -1,65 +1,64 @@
-// How decoding divides the rows' contexts among blocks, and merges their results.
+// How the rows' contexts are divided among blocks, and how their results are merged.
 //
-// A strand is one row's keys for up to 64 query heads that share them. All strands are laid end to end in tiles, and
-// each block takes an equal share of that line, whatever the rows' lengths are. If there are blocks to spare, strands
-// are padded to whole shares, so that no block changes strands. The blocks derive their shares from the
-// rows' positions, so a graph needs no plan. The part of strand s in block b leaves its result in slot s + b.
+// A row's queries that share keys, of all its tokens, fill tiles of 64. Where rows have several such tiles, blocks work
+// in teams: each member takes one tile, and all go through the same keys at once, so that only one of them reaches past
+// the L2 cache. A strand is the keys that a team's tiles see. All strands are laid end to end, and each team takes an
+// equal share of that line, whatever the rows' lengths are. If there are teams to spare, strands are padded to whole
+// shares, so that no team changes strands. The blocks derive all this from the rows, so a graph needs no plan.
+//
+// The first part of a strand leaves each query's result under the query's own number. Any other part is the first that
+// its block works on, and its results are the block's.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
-
+#include "backend/cuda/attention/batch.h"
 #include "backend/cuda/runtime/memory.h"
-#include "backend/cuda/runtime/views.h"
 
 namespace headrace::cuda::attention {
 
-// The slots of one strand.
+// The results of one query. Except for the first, number i is at `origin + i * stride`.
 struct alignas(8) Parts {
-  int first_slot;
-  int count;
-};
-
-struct StrandHeads {
-  int first = 0;
-  int count = 0;
+  int origin;
+  int16_t stride;
+  int16_t count;
 };
 
 struct Split {
-  static constexpr int kStrandHeads = 64;
+  static constexpr int kTileQueries = 64;
 
-  int heads = 0;
+  int kv_heads = 0;
   int group = 0;       // Query heads that share their keys.
   int value_size = 0;  // A power of two.
+  int tokens = 0;
   int blocks = 0;
-  Parts* parts = nullptr;     // [rows][row_strands()], of live rows
-  bf16* values = nullptr;     // [slot][slot_heads()][value_size], in the order of Flash::piece
-  float* log_sums = nullptr;  // [slot][slot_heads()]
+  TokenSpan* span = nullptr;  // This and the next are set by the kernel that appends the tokens.
+  bool* is_live = nullptr;    // [tokens], within the span
+  Parts* parts = nullptr;     // [queries()], of live tokens
+  bf16* values = nullptr;     // [result][value_size], in the order of Flash::piece
+  float* log_sums = nullptr;  // [result]
 
-  static Split carve(Carver& carver, int heads, int kv_heads, int value_size, int rows, int blocks) {
-    Split split{.heads = heads, .group = heads / kv_heads, .value_size = value_size, .blocks = blocks};
-    const int64_t strands = int64_t{rows} * split.row_strands();
-    const int64_t results = (strands + blocks) * split.slot_heads();
-    split.parts = carver.take<Parts>(strands);
+  static Split carve(Carver& carver, int heads, int kv_heads, int value_size, int tokens, int blocks) {
+    Split split{kv_heads, heads / kv_heads, value_size, tokens, blocks};
+    const int64_t results = split.block_result(blocks);
+    split.span = carver.take<TokenSpan>(1);
+    split.is_live = carver.take<bool>(tokens);
+    split.parts = carver.take<Parts>(split.queries());
     split.values = carver.take<bf16>(results * value_size);
     split.log_sums = carver.take<float>(results);
     return split;
   }
 
-  HEADRACE_PORTABLE int slot_heads() const { return group < kStrandHeads ? group : kStrandHeads; }
-  HEADRACE_PORTABLE int group_strands() const { return ceil_div(group, kStrandHeads); }
-  HEADRACE_PORTABLE int row_strands() const { return heads / group * group_strands(); }
-
-  HEADRACE_PORTABLE StrandHeads heads_of(int strand_in_row) const {
-    const int in_group = strand_in_row % group_strands() * kStrandHeads;
-    return {strand_in_row / group_strands() * group + in_group, std::min(group - in_group, slot_heads())};
-  }
+  // Queries are numbered as [kv_heads][tokens][group].
+  HEADRACE_PORTABLE int first_query(int kv_head, int token) const { return (kv_head * tokens + token) * group; }
+  HEADRACE_PORTABLE int queries() const { return first_query(kv_heads, 0); }
+  HEADRACE_PORTABLE int query_tiles(int row_tokens) const { return ceil_div(row_tokens * group, kTileQueries); }
+  HEADRACE_PORTABLE int block_result(int block) const { return queries() + block * kTileQueries; }
 };
 
-// Merges the parts of each live row, in a fixed order, into [heads][value_size]. If `gates` has data, its
-// sigmoid multiplies the result.
-void merge_parts(const Split& split, const Rows& rows, PerToken<const bf16> gates, PerToken<bf16> out,
+// Merges the parts of each live token, in a fixed order, into [heads][value_size]. If `gates` has data, its sigmoid
+// multiplies the result.
+void merge_parts(const Split& split, const Batch& batch, PerToken<const bf16> gates, PerToken<bf16> out,
                  cudaStream_t stream);
 
 }  // namespace headrace::cuda::attention

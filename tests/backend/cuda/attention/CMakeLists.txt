@@ -1,1 +1,1 @@
-headrace_test(attention_test SOURCES attention_test.cc LIBRARIES headrace_cuda_attention)
+headrace_test(attention_test SOURCES attention_test.cc batch_test.cc LIBRARIES headrace_cuda_attention)

@@ -19,6 +19,8 @@ using Values = std::span<const double>;
 
 struct MixerCall {
   Phase phase = Phase::kDecode;
+  bool only_appends = false;
+  AttentionMask mask;
   Rows rows;
   KvCache cache;
   PerToken<bf16> projected;  // The queries, what the cache is made from, and the gates.
@@ -55,8 +57,8 @@ class Mixer {
   // What a token caches, given the part of its projection that follows the queries.
   virtual Vector cached(Vector projected, int position) const = 0;
 
-  // One head's output for the last of the cached `tokens`, which is at `position`, before any gate.
-  virtual Vector attend(int head, Vector query, int position, std::span<const Vector> tokens) const = 0;
+  // One head's output for the token at `position`, which sees the cached `tokens`, before any gate.
+  virtual Vector attend(int head, Vector query, int position, std::span<const Values> tokens) const = 0;
 
  protected:
   Mixer(int heads, int query_size, int value_size, int cached_values, bool has_gate, int rotary_pairs)
@@ -90,10 +92,10 @@ class Mixer {
   }
 
   // Each token has its key at `key_at` and `size` values at `value_at`.
-  Vector softmax_sum(Values query, std::span<const Vector> tokens, int key_at, int value_at, int size) const {
+  Vector softmax_sum(Values query, std::span<const Values> tokens, int key_at, int value_at, int size) const {
     Vector out(size);
     double total = 0;
-    for (const Vector& token : tokens) {
+    for (const Values token : tokens) {
       const double weight = std::exp(scale() * std::inner_product(query.begin(), query.end(), &token[key_at], 0.0));
       total += weight;
       for (int i = 0; i < size; ++i) out[i] += weight * token[value_at + i];
@@ -142,6 +144,7 @@ class LatentMixer : public Mixer {
                                    .latent_norm = norm(0),
                                    .expand = {.data = expand, .rows = heads * 2 * kHead, .cols = kLatent},
                                    .frequencies = frequencies(),
+                                   .mask = call.mask,
                                    .cache = call.cache,
                                    .queries = call.projected,
                                    .compressed = call.from_column(query_values()),
@@ -149,6 +152,7 @@ class LatentMixer : public Mixer {
                                    .out = call.out,
                                    .limits = call.limits,
                                    .workspace = call.workspace};
+    if (call.only_appends) return latent_attention_append(args, call.rows, call.stream);
     (call.phase == Phase::kDecode ? latent_attention_decode : latent_attention_prefill)(args, call.rows, call.stream);
   }
 
@@ -159,7 +163,7 @@ class LatentMixer : public Mixer {
   }
 
   // q . (K c) is (K^T q) . c, and a sum of V c is V times the sum. That spares expanding every key.
-  Vector attend(int head, Vector query, int position, std::span<const Vector> tokens) const override {
+  Vector attend(int head, Vector query, int position, std::span<const Values> tokens) const override {
     rotate(std::span(query).subspan(kHead), position);
     Vector absorbed(kLatent);
     for (int i = 0; i < kHead; ++i) {
@@ -218,6 +222,7 @@ class GroupedMixer : public Mixer {
                                     .rotary_pairs = rotary_pairs(),
                                     .temperature_interval = temperature_interval_,
                                     .temperature_gain = kTemperatureGain,
+                                    .mask = call.mask,
                                     .cache = call.cache,
                                     .queries = call.projected,
                                     .keys = call.from_column(query_values()),
@@ -226,6 +231,7 @@ class GroupedMixer : public Mixer {
                                     .out = call.out,
                                     .limits = call.limits,
                                     .workspace = call.workspace};
+    if (call.only_appends) return grouped_attention_append(args, call.rows, call.stream);
     (call.phase == Phase::kDecode ? grouped_attention_decode : grouped_attention_prefill)(args, call.rows, call.stream);
   }
 
@@ -236,7 +242,7 @@ class GroupedMixer : public Mixer {
     return projected;
   }
 
-  Vector attend(int head, Vector query, int position, std::span<const Vector> tokens) const override {
+  Vector attend(int head, Vector query, int position, std::span<const Values> tokens) const override {
     prepare(query, position, 0);
     if (temperature_interval_ > 0) {
       const double intervals = std::floor((position + 1.0) / temperature_interval_);

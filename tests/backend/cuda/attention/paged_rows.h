@@ -40,6 +40,7 @@ class PagedRows {
   const std::vector<Page>& pages() const { return pages_; }
   int arena_pages() const { return static_cast<int>(pages_.size()); }
   int end_token() const { return end_token_; }
+  int max_row_tokens() const { return std::max(std::ranges::max(rows_, {}, &DeviceRow::token_count).token_count, 1); }
 
   // Counts tokens through all of the arena's pages.
   int64_t cache_index(const DeviceRow& row, int position) const {
