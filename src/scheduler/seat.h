@@ -58,6 +58,7 @@ class Seat {
   // that the next `count` tokens need, and they overwrite them: steps run in order.
   std::unique_ptr<const PageList> close_chunk(int position, int count);
 
+  int drafter_reach() const { return pool_.layout_.drafter_reach; }
   Lane lane() const { return lane_; }
   std::span<const Page> state() const { return state_.pages(); }
   std::span<const Page> kv_pages() const { return kv_.pages(); }

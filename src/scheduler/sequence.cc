@@ -66,7 +66,8 @@ void Sequence::add_drafts(Row& row, const DraftWish& wish, int budget) {
 
 void Sequence::add_proposal(Row& row, const DraftWish& wish, int max_model_len) {
   const int proposes = std::min(wish.proposes, final_length_ - 2 - (position_ - drafts_in_flight_));
-  if (proposes <= 0 || position_ + wish.reach > max_model_len || !seat_->make_room(position_, wish.reach)) return;
+  const int reach = seat_->drafter_reach();
+  if (proposes <= 0 || position_ + reach > max_model_len || !seat_->make_room(position_, reach)) return;
   row.proposes = proposes;
   row.min_confidence = wish.min_confidence;
 }

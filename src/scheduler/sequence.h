@@ -26,7 +26,6 @@ struct DraftWish {
   int drafts = 0;  // Only a decoding row can have any.
   Guess guess;
   int proposes = 0;
-  int reach = 0;  // Drafter::reach().
   float min_confidence = 0;
 };
 

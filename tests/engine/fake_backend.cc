@@ -119,6 +119,7 @@ FakeBackend::FakeBackend(const BackendOptions& options, int page_tokens, int sta
                 .pages = *options.pages},
       pages_(*options.pages, std::vector<uint64_t>(std::max(page_tokens, chunks ? chunks->page_tokens : 0), kLeftover)),
       lanes_(options.max_num_seqs) {
+  capacity_.layout.drafter_reach = kFakeReach;
   capacity_.max_model_len = static_cast<int>(capacity_.layout.tokens_in(capacity_.pages));
 }
 

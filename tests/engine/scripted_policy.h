@@ -34,7 +34,6 @@ class ScriptedPolicy : public DraftPolicy {
         wish.guess.count = std::min(wish.guess.count, up_to(2 * Guess::kMaxTokens) - up_to(4));
         wish.guess.count = up_to(2) == 0 ? 0 : std::max(wish.guess.count, 0);
         wish.proposes = up_to(kMaxDrafts);
-        wish.reach = kFakeReach;
       }
       wishes.push_back(wish);
     }
