@@ -65,7 +65,7 @@ struct BlockDrafter {
     std::optional<Weight> gate, gate_bias;
   };
 
-  // The chance that a draft is accepted if those before it are: sigmoid(weight . (h, or h | e) + bias).
+  // The chance that a draft is accepted if those before it are: sigmoid(weight . (h, or h | embed[x]) + bias).
   struct Confidence {
     Weight weight;
     Weight bias;  // [1]

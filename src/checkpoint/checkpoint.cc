@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstring>
 #include <string>
 #include <system_error>
 
@@ -29,6 +30,14 @@ namespace fs = std::filesystem;
     }
   }
   throw SetupError(fmt::format("{} has no {}{}", folder.string(), wanted, advice));
+}
+
+// `data` need not be aligned.
+template <typename Integer>
+std::vector<int64_t> read_integers(const std::byte* data, int64_t count) {
+  std::vector<Integer> stored(count);
+  std::memcpy(stored.data(), data, count * sizeof(Integer));
+  return {stored.begin(), stored.end()};
 }
 
 }  // namespace
@@ -77,6 +86,13 @@ const StoredTensor& Checkpoint::take(std::string_view name, const Shape& shape, 
                                  name, tensor->shape, shape));
   }
   return *tensor;
+}
+
+std::vector<int64_t> Checkpoint::take_integers(std::string_view name, int64_t count) {
+  const StoredTensor* found = find(name);
+  const bool is_long = found != nullptr && found->type_name == "I64";
+  const std::byte* data = take(name, {count}, is_long ? "I64" : "I32").data;
+  return is_long ? read_integers<int64_t>(data, count) : read_integers<int32_t>(data, count);
 }
 
 void Checkpoint::spare(std::string_view name) {

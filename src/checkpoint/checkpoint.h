@@ -1,6 +1,7 @@
 // A model's folder: its config, and its tensors with a ledger of their use.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string_view>
 #include <unordered_map>
@@ -26,6 +27,9 @@ class Checkpoint {
 
   // The tensor has this shape, and this type or else a dtype. Its data lives as long as the checkpoint.
   const StoredTensor& take(std::string_view name, const Shape& shape, std::string_view type_name = {});
+
+  // Reads a list of I32 or I64.
+  std::vector<int64_t> take_integers(std::string_view name, int64_t count);
 
   // Allows the tensor, or all whose names begin so, to be stored and not used.
   void spare(std::string_view name);

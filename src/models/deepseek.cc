@@ -23,19 +23,6 @@ constexpr Range kDummySelectionBias{.center = 0, .spread = 1e-3F};
 
 constexpr MixtureKeys kKeys{"num_experts_per_tok", "n_shared_experts", "norm_topk_prob", "n_group"};
 
-LatentAttention rotary_latent_attention(const Config& config, const WeightSource& layer) {
-  LatentAttention block = latent_attention(config, layer);
-  const Yarn rope = read_yarn(config, LatentAttention::kSharedKeySize);
-  block.frequencies = rope.frequencies;
-  block.scale = static_cast<float>(rope.score_gain / std::sqrt(kQuerySize));
-  if (config.find<bool>("rope_interleave").value_or(true)) {
-    layer.unpair_rows(block.query, kQuerySize, LatentAttention::kSharedKeySize);
-    layer.unpair_rows(block.compress, block.compress.rows, LatentAttention::kSharedKeySize);
-  }
-  layer.spare("self_attn.rotary_emb.inv_freq");
-  return block;
-}
-
 Experts experts(const Config& config, const WeightSource& layer) {
   const int count = config.integer("n_routed_experts", 1, kMaxExperts);
   const int width = config.integer("moe_intermediate_size", 1, kMaxWidth);
@@ -52,7 +39,6 @@ LatentAttention latent_attention(const Config& config, const WeightSource& layer
   config.expect("qk_rope_head_dim", LatentAttention::kSharedKeySize);
   config.expect("qk_nope_head_dim", kSize);
   config.expect("v_head_dim", kSize);
-  config.expect_absent("sliding_window");
 
   const WeightSource mixer = layer / "self_attn";
   const int rank = config.has("q_lora_rank") ? config.integer("q_lora_rank", 1, kMaxWidth) : 0;
@@ -71,6 +57,19 @@ LatentAttention latent_attention(const Config& config, const WeightSource& layer
     block.query_latent = {mixer.input("q_a_proj", rank, Split::kReplicated),
                           mixer.norm("q_a_layernorm", rank, kLatentNorm)};
   }
+  return block;
+}
+
+LatentAttention rotary_latent_attention(const Config& config, const WeightSource& layer) {
+  LatentAttention block = latent_attention(config, layer);
+  const Rotation rope = latent_yarn(config, LatentAttention::kSharedKeySize);
+  block.frequencies = rope.frequencies;
+  block.scale = static_cast<float>(rope.score_gain / std::sqrt(kQuerySize));
+  if (config.find<bool>("rope_interleave").value_or(true)) {
+    layer.unpair_rows(block.query, kQuerySize, LatentAttention::kSharedKeySize);
+    layer.unpair_rows(block.compress, block.compress.rows, LatentAttention::kSharedKeySize);
+  }
+  layer.spare("self_attn.rotary_emb.inv_freq");
   return block;
 }
 
@@ -102,6 +101,7 @@ Experts sigmoid_experts(const Config& config, const MixtureKeys& keys, const Wei
 }
 
 std::vector<Block> deepseek_blocks(const Config& config, const WeightSource& layers) {
+  config.expect_absent("sliding_window");
   config.expect("scoring_func", "sigmoid");
   config.expect("topk_method", "noaux_tc");
   const int dense_layers = config.integer("first_k_dense_replace", 0, kMaxLayers);

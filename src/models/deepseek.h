@@ -12,6 +12,8 @@ namespace headrace {
 // Without positions and without a gate.
 LatentAttention latent_attention(const Config& config, const WeightSource& layer);
 
+LatentAttention rotary_latent_attention(const Config& config, const WeightSource& layer);
+
 // The families' config keys for a mixture of experts.
 struct MixtureKeys {
   std::string_view active, shared, renormalize, groups;

@@ -26,6 +26,7 @@ void refuse_variants(const Config& config) {
   config.expect("linear_conv_kernel_dim", DeltaRule::kFilterTaps);
   config.expect("mla_use_nope", true);
   config.expect_absent("rope_scaling");
+  config.expect_absent("sliding_window");
   config.expect("moe_router_activation_func", "sigmoid");
   config.expect("num_nextn_predict_layers", 0);
   // transformers also accepts these keys, which are DeepSeek's.

@@ -9,9 +9,12 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "checkpoint/checkpoint.h"
 #include "core/error.h"
+#include "models/common.h"
+#include "models/drafters.h"
 #include "models/families.h"
 
 namespace headrace {
@@ -69,9 +72,6 @@ constexpr std::array kFamilies = {
     Family{"qwen3_5_moe_text", kQwen35, kQwenSpares},
 };
 
-// The spread of a dummy model's logits. It makes sampling neither uniform nor certain.
-constexpr double kDummyLogitDeviation = 3;
-
 const Family& find_family(const Config& config) {
   const auto family = std::ranges::find(kFamilies, config.get<std::string>("model_type"), &Family::model_type);
   if (family != kFamilies.end()) return *family;
@@ -80,27 +80,12 @@ const Family& find_family(const Config& config) {
   config.refuse("model_type", fmt::format("but Headrace supports only {:?}", fmt::join(types, ", ")));
 }
 
-std::optional<Situ> read_situ(const Config& config) {
-  if (config.choice("hidden_act", {"silu", "situ"}, "silu") == "silu") return std::nullopt;
-  return Situ{static_cast<float>(config.positive("activation_situ_beta")),
-              static_cast<float>(config.positive("activation_situ_linear_beta"))};
-}
-
-// `config` is the text model's, which may be inside `outer`. Either may have the quantization_config.
-Trunk read_trunk(const Config& outer, const Config& config, const Architecture& architecture) {
-  config.expect("attention_bias", false);
-  config.expect("mlp_bias", false);
-  const std::optional<Quantization> outer_scheme = read_quantization(outer);
-  const std::optional<Quantization> inner_scheme = read_quantization(config);
-  const std::optional<Quantization> scheme = inner_scheme ? inner_scheme : outer_scheme;
-  return {
-      .hidden_size = config.integer("hidden_size", 1, kMaxWidth),
-      .layers = config.integer("num_hidden_layers", 1, kMaxLayers),
-      .norm = {.epsilon = static_cast<float>(config.positive("rms_norm_eps")), .offset = architecture.norm_offset},
-      .situ = read_situ(config),
-      .quantization = scheme,
-      .quantizes_only_experts = architecture.packs_only_experts && scheme && scheme->is_compressed_tensors,
-  };
+Trunk read_family_trunk(const Config& outer, const Config& config, const Architecture& architecture) {
+  Trunk trunk = read_trunk(outer, config);
+  trunk.norm.offset = architecture.norm_offset;
+  trunk.quantizes_only_experts =
+      architecture.packs_only_experts && trunk.quantization && trunk.quantization->is_compressed_tensors;
+  return trunk;
 }
 
 Config read_generation_config(const std::filesystem::path& folder) {
@@ -118,11 +103,11 @@ std::vector<Token> read_end_tokens(std::initializer_list<Config> configs, int vo
   return tokens;
 }
 
-// The embedding and the logits. As dummy, an embedding has unit variance.
+// The embedding and the logits.
 void add_ends(Model& model, bool is_tied, const WeightSource& root, const WeightSource& body) {
   const int rows = model.vocabulary_size;
   const int hidden = model.hidden_size;
-  model.embedding.table = body.exact("embed_tokens", rows, hidden, Split::kRows, std::sqrt(hidden));
+  model.embedding.table = body.embedding("embed_tokens", rows);
   NormStyle style = body.trunk().norm;
   if (is_tied) {
     root.spare("lm_head.weight");
@@ -130,26 +115,36 @@ void add_ends(Model& model, bool is_tied, const WeightSource& root, const Weight
     style.dummy = Range::with_deviation(kDummyLogitDeviation / std::sqrt(hidden));
   }
   model.logits = {.norm = body.norm("norm", hidden, style),
-                  .head = is_tied ? model.embedding.table
-                                  : root.exact("lm_head", rows, hidden, Split::kRows, kDummyLogitDeviation)};
+                  .head = is_tied ? model.embedding.table : root.head("lm_head", rows)};
 }
 
-bool wants_mtp(const std::filesystem::path& folder, const std::optional<DrafterSource>& source) {
+// Whether the drafter is the model's own MTP head, and not one in another folder.
+bool is_own_head(const std::filesystem::path& folder, const DrafterSource& source) {
   std::error_code ignored;
-  return source && (source->folder.empty() || std::filesystem::equivalent(source->folder, folder, ignored));
+  const bool is_own = source.folder.empty() || std::filesystem::equivalent(source.folder, folder, ignored);
+  if (source.method && is_own != (source.method == DraftMethod::kMtp)) {
+    throw SetupError(
+        is_own ? "an EAGLE-3, DFlash or DSpark drafter needs a model of its own"
+               : fmt::format("an MTP head is read from the served model, and not from {}", source.folder.string()));
+  }
+  return is_own;
 }
 
-// The head reads what the model's own logits do: the last stream, after its norm.
-Drafter mtp_drafter(const Model& model, MtpHead head, const DrafterSource& source) {
-  return {.features = {.taps = {static_cast<int>(model.blocks.size())},
-                       .tap_norms = {model.logits.norm},
-                       .joint_norm = {},
-                       .fuse = {}},
-          .embedding = model.embedding,
-          .body = std::move(head.body),
-          .logits = {std::move(head.norm), model.logits.head},
-          .head_tokens = {},
-          .max_drafts = std::min(source.max_drafts.value_or(3), kMaxDrafts)};
+// Takes the family's first MTP head if there is a source for it, and spares the others.
+void add_mtp(Model& model, const Mtp* mtp, const Config& config, const WeightSource& root,
+             const DrafterSource* source) {
+  const std::vector<WeightSource> places = mtp != nullptr ? mtp->places(config, root) : std::vector<WeightSource>();
+  if (source != nullptr) {
+    if (places.empty()) config.refuse("model_type", "and this model has no MTP head to draft with");
+    model.drafter = mtp_drafter(model, mtp->head(config, places.front()), *source);
+  }
+  for (const WeightSource& place : std::span(places).subspan(source != nullptr ? 1 : 0)) place.spare_all();
+}
+
+void add_separate_drafter(Model& model, const LoadOptions& options) {
+  auto [drafter, files] = load_drafter(model, options);
+  model.drafter = std::move(drafter);
+  model.files = std::make_shared<std::pair<decltype(model.files), decltype(files)>>(model.files, files);
 }
 
 std::optional<float> find_number(const Config& config, std::string_view key, float most) {
@@ -168,7 +163,7 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   const Config outer = read_model_config(folder);
   const Family& family = find_family(outer);
   const Config config = outer.has("text_config") ? outer.section("text_config") : outer;
-  const Trunk trunk = read_trunk(outer, config, family.architecture);
+  const Trunk trunk = read_family_trunk(outer, config, family.architecture);
 
   Model model;
   model.hidden_size = trunk.hidden_size;
@@ -187,18 +182,14 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   if (family.architecture.mixes != nullptr) model.mixes = family.architecture.mixes(config, body);
   const Config& tying = config.has("tie_word_embeddings") ? config : outer;
   add_ends(model, tying.find<bool>("tie_word_embeddings").value_or(false), root, body);
-  const Mtp* mtp = family.architecture.mtp;
-  const std::vector<WeightSource> places = mtp != nullptr ? mtp->places(config, root) : std::vector<WeightSource>();
-  if (wants_mtp(folder, options.drafter)) {
-    if (places.empty()) throw SetupError(fmt::format("{} has no MTP head", folder.string()));
-    model.drafter = mtp_drafter(model, mtp->head(config, places.front()), *options.drafter);
-  }
-  for (const WeightSource& place : std::span(places).subspan(model.drafter ? 1 : 0)) place.spare_all();
+  const bool uses_mtp = options.drafter && is_own_head(folder, *options.drafter);
+  add_mtp(model, family.architecture.mtp, config, root, uses_mtp ? &*options.drafter : nullptr);
   if (checkpoint) {
     for (const std::string_view prefix : family.spare_prefixes) checkpoint->spare_all(prefix);
     checkpoint->check_all_used();
   }
   model.files = checkpoint;
+  if (options.drafter && !uses_mtp) add_separate_drafter(model, options);
   return model;
 }
 

@@ -12,7 +12,7 @@ enum class DraftMethod : uint8_t { kMtp, kEagle3, kDflash, kDspark };
 
 // Where the model's neural drafter comes from.
 struct DrafterSource {
-  std::optional<DraftMethod> method = {};  // If given, the drafter must be of this kind.
+  std::optional<DraftMethod> method = {};  // If given, the drafter must be of this kind. DFlash and DSpark are one.
   std::filesystem::path folder = {};       // Empty, or the model's own folder, for its MTP head.
   // At least 1. The drafter makes no more than kMaxDrafts, or than its block gives. By default a block drafter makes
   // all of those, and the others make 3.

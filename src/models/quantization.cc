@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cstring>
 #include <vector>
 
 #include "core/error.h"
@@ -94,17 +93,10 @@ PackedValues take_fp8(Checkpoint& checkpoint, const Quantization& scheme, const 
 
 // INT4 also stores its shape before packing.
 void take_shape(Checkpoint& checkpoint, const std::string& name, int rows, int cols) {
-  const StoredTensor* found = checkpoint.find(name);
-  const bool is_long = found != nullptr && found->type_name == "I64";
-  const std::byte* data = checkpoint.take(name, {2}, is_long ? "I64" : "I32").data;
-  const size_t size = is_long ? sizeof(int64_t) : sizeof(int32_t);
-  int64_t stored_rows = 0;
-  int64_t stored_cols = 0;
-  std::memcpy(&stored_rows, data, size);
-  std::memcpy(&stored_cols, data + size, size);
-  if (stored_rows != rows || stored_cols != cols) {
-    throw SetupError(fmt::format("tensor {:?} holds [{}, {}], but config.json calls for [{}, {}]", name, stored_rows,
-                                 stored_cols, rows, cols));
+  const std::vector<int64_t> stored = checkpoint.take_integers(name, 2);
+  if (stored[0] != rows || stored[1] != cols) {
+    throw SetupError(fmt::format("tensor {:?} holds [{}, {}], but config.json calls for [{}, {}]", name, stored[0],
+                                 stored[1], rows, cols));
   }
 }
 
@@ -125,6 +117,8 @@ std::optional<Quantization> read_quantization(const Config& config) {
   config.expect_absent("quantization");
   if (!config.has("quantization_config")) return std::nullopt;
   const Config scheme = config.section("quantization_config");
+  if (scheme.find<std::string>("quant_method") == "modelopt")
+    scheme.expect_absent("quant_algo");  // It names the format.
   return scheme.choice("quant_method", {"fp8", "compressed-tensors"}) == "fp8" ? read_fp8(scheme)
                                                                                : read_compressed_tensors(scheme);
 }

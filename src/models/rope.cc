@@ -1,5 +1,7 @@
 #include "models/rope.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -14,9 +16,15 @@ struct Settings {
   double theta;
 };
 
+Config rope_section(const Config& config) {
+  return config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
+std::string_view type_key(const Config& rope) { return rope.has("rope_type") ? "rope_type" : "type"; }
+
 Settings read_settings(const Config& config, std::string_view scaling, double default_theta) {
-  const Config rope = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  const std::string type = rope.choice(rope.has("rope_type") ? "rope_type" : "type", {"default", scaling}, "default");
+  const Config rope = rope_section(config);
+  const std::string type = rope.choice(type_key(rope), {"default", scaling}, "default");
   return {rope, type == scaling, rope.positive("rope_theta", config.positive("rope_theta", default_theta))};
 }
 
@@ -43,12 +51,32 @@ double yarn_frequency(const Config& rope, double theta, int pair, int pairs) {
   return std::pow(theta, -1.0 * pair / pairs) * std::lerp(1.0, 1 / rope.positive("factor"), slowed);
 }
 
-double yarn_score_gain(const Config& rope) {
+double yarn_growth(const Config& rope, double strength) {
+  return 1 + 0.1 * strength * std::log(std::max(rope.positive("factor"), 1.0));
+}
+
+// Sines and cosines would grow by attn_factor * growth(mscale) / growth(mscale_all_dim), which must therefore be 1.
+double latent_score_gain(const Config& rope) {
   rope.expect_absent("attention_factor");
-  rope.expect("truncate", true);
-  const double strength = rope.positive("mscale_all_dim");
-  if (rope.positive("mscale") != strength) rope.refuse("mscale", "but must equal mscale_all_dim");
-  return std::pow(1 + 0.1 * strength * std::log(std::max(rope.positive("factor"), 1.0)), 2);
+  const double strength = rope.find<double>("mscale_all_dim") == 0 ? 0 : rope.positive("mscale_all_dim");
+  if (rope.has("attn_factor")) {
+    const double needed = yarn_growth(rope, strength) / yarn_growth(rope, rope.positive("mscale"));
+    if (std::abs(rope.positive("attn_factor") - needed) > 1e-4) {
+      rope.refuse("attn_factor", fmt::format("but must be {:.6}, which leaves rotations their size", needed));
+    }
+  } else if (rope.positive("mscale") != strength) {
+    rope.refuse("mscale", "but must equal mscale_all_dim");
+  }
+  return std::pow(yarn_growth(rope, strength), 2);
+}
+
+double whole_head_score_gain(const Config& rope) {
+  rope.expect("attn_factor", 1);
+  const bool has_ratio = rope.find<double>("mscale") > 0 && rope.find<double>("mscale_all_dim") > 0;
+  const double growth =
+      has_ratio ? yarn_growth(rope, rope.positive("mscale")) / yarn_growth(rope, rope.positive("mscale_all_dim"))
+                : yarn_growth(rope, 1);
+  return std::pow(rope.positive("attention_factor", growth), 2);
 }
 
 int rotated_pairs(const Config& config, int head_size, double default_share) {
@@ -58,6 +86,19 @@ int rotated_pairs(const Config& config, int head_size, double default_share) {
   if (pairs != std::floor(pairs) || 2 * pairs > head_size)
     config.refuse(kKey, "but must give a whole number of a head's pairs of channels");
   return static_cast<int>(pairs);
+}
+
+Rotation read_yarn(const Config& config, int rotated_channels, double (*score_gain)(const Config& rope)) {
+  const auto [rope, is_scaled, theta] = read_settings(config, "yarn", kDefaultTheta);
+  if (theta <= 1) (rope.has("rope_theta") ? rope : config).refuse("rope_theta", "but must be above 1");
+  const int pairs = rotated_pairs(rope.has("partial_rotary_factor") ? rope : config, rotated_channels, 1);
+  rope.expect("truncate", true);
+  Rotation yarn{std::vector<float>(pairs), is_scaled ? score_gain(rope) : 1};
+  for (int pair = 0; pair < pairs; ++pair) {
+    yarn.frequencies[pair] =
+        static_cast<float>(is_scaled ? yarn_frequency(rope, theta, pair, pairs) : std::pow(theta, -1.0 * pair / pairs));
+  }
+  return yarn;
 }
 
 }  // namespace
@@ -74,16 +115,17 @@ std::vector<float> rope_frequencies(const Config& config, int head_size, double 
   return frequencies;
 }
 
-Yarn read_yarn(const Config& config, int rotated_channels) {
-  const auto [rope, is_scaled, theta] = read_settings(config, "yarn", kDefaultTheta);
-  if (theta <= 1) (rope.has("rope_theta") ? rope : config).refuse("rope_theta", "but must be above 1");
-  const int pairs = rotated_pairs(rope.has("partial_rotary_factor") ? rope : config, rotated_channels, 1);
-  Yarn yarn{std::vector<float>(pairs), is_scaled ? yarn_score_gain(rope) : 1};
-  for (int pair = 0; pair < pairs; ++pair) {
-    yarn.frequencies[pair] =
-        static_cast<float>(is_scaled ? yarn_frequency(rope, theta, pair, pairs) : std::pow(theta, -1.0 * pair / pairs));
-  }
-  return yarn;
+bool has_yarn(const Config& config) {
+  const Config rope = rope_section(config);
+  return rope.find<std::string>(type_key(rope)) == "yarn";
+}
+
+Rotation latent_yarn(const Config& config, int rotated_channels) {
+  return read_yarn(config, rotated_channels, latent_score_gain);
+}
+
+Rotation whole_head_yarn(const Config& config, int head_size) {
+  return read_yarn(config, head_size, whole_head_score_gain);
 }
 
 }  // namespace headrace

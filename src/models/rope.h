@@ -12,13 +12,19 @@ inline constexpr double kDefaultTheta = 10'000;
 // one rope_parameters object. A family that turns only a share of a head takes partial_rotary_factor; others refuse it.
 std::vector<float> rope_frequencies(const Config& config, int head_size, double default_share, double default_theta);
 
-// YaRN (arXiv:2309.00071) as DeepSeek applies it: sines and cosines keep their size, and the whole score grows.
-struct Yarn {
+struct Rotation {
   std::vector<float> frequencies;
   double score_gain = 1;
 };
 
-// A config without scaling gives the plain frequencies.
-Yarn read_yarn(const Config& config, int rotated_channels);
+bool has_yarn(const Config& config);
+
+// YaRN (arXiv:2309.00071) as DeepSeek applies it: sines and cosines keep their size, and the whole score grows. A
+// config without scaling gives the plain frequencies.
+Rotation latent_yarn(const Config& config, int rotated_channels);
+
+// YaRN as transformers applies it to heads that turn as a whole: sines and cosines grow, and so the score does by the
+// square of that.
+Rotation whole_head_yarn(const Config& config, int head_size);
 
 }  // namespace headrace

@@ -40,13 +40,26 @@ Range Range::with_deviation(double deviation) { return {.spread = static_cast<fl
 WeightSource::WeightSource(Checkpoint* checkpoint, const LoadOptions& options, const Trunk& trunk)
     : checkpoint_(checkpoint),
       trunk_(trunk),
+      input_size_(trunk.hidden_size),
       exact_format_(options.dtype == DType::kFloat32 ? WeightFormat::kFloat32 : WeightFormat::kBFloat16),
       projection_format_(options.quantize_fp8 ? WeightFormat::kFp8Block : exact_format_),
       imitates_release_(!trunk.quantizes_only_experts) {}
 
 WeightSource WeightSource::over(int size) const {
-  WeightSource inner = *this;
+  WeightSource inner = reading(size);
   inner.trunk_.hidden_size = size;
+  return inner;
+}
+
+WeightSource WeightSource::reading(int size) const {
+  WeightSource inner = *this;
+  inner.input_size_ = size;
+  return inner;
+}
+
+WeightSource WeightSource::labelled(std::string_view label) const {
+  WeightSource inner = *this;
+  inner.label_ = label;
   return inner;
 }
 
@@ -57,7 +70,7 @@ WeightSource WeightSource::left_unquantized() const {
 }
 
 Weight WeightSource::input(std::string_view module, int rows, Split split) const {
-  return projection(module, rows, trunk_.hidden_size, split, 1);
+  return projection(module, rows, input_size_, split, 1);
 }
 
 Weight WeightSource::output(std::string_view module, int cols) const {
@@ -71,6 +84,14 @@ Weight WeightSource::fusion(std::string_view module, int streams) const {
 
 Weight WeightSource::exact(std::string_view module, int rows, int cols, Split split, double gain) const {
   return matrix(module, rows, cols, exact_format_, split, gain);
+}
+
+Weight WeightSource::embedding(std::string_view module, int rows) const {
+  return exact(module, rows, trunk_.hidden_size, Split::kRows, std::sqrt(trunk_.hidden_size));
+}
+
+Weight WeightSource::head(std::string_view module, int rows) const {
+  return exact(module, rows, trunk_.hidden_size, Split::kRows, kDummyLogitDeviation);
 }
 
 Weight WeightSource::filter(std::string_view module, int channels, int taps) const {
@@ -120,7 +141,7 @@ std::vector<GatedMlp> WeightSource::experts(int count, int width, const ExpertLa
 
 Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const {
   const auto size = static_cast<int>(std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
-  return fill({prefix_ + std::string(tensor), 1, size, WeightFormat::kFloat32, split, {}}, shape, dummy);
+  return fill({name_of(tensor), 1, size, WeightFormat::kFloat32, split, {}}, shape, dummy);
 }
 
 const Shape* WeightSource::stored_shape(std::string_view tensor) const {
@@ -189,7 +210,7 @@ Weight WeightSource::matrix(std::string_view module, int rows, int cols, WeightF
 
 std::vector<Weight> WeightSource::stack(std::string_view tensor, int count, int rows, int cols, Split split,
                                         bool is_transposed) const {
-  const Weight first = fill({prefix_ + std::string(tensor), rows, cols, projection_format_, split, {}},
+  const Weight first = fill({name_of(tensor), rows, cols, projection_format_, split, {}},
                             is_transposed ? Shape{count, cols, rows} : Shape{count, rows, cols}, {});
   std::vector<Weight> matrices(count, first);
   for (int index = 0; index < count; ++index) {
@@ -205,7 +226,7 @@ Weight WeightSource::fill(Weight weight, const Shape& shape, Range dummy) const 
   if (checkpoint_ == nullptr) {
     weight.values = RandomValues{seed_of(weight.name), dummy.center, dummy.spread};
   } else {
-    const StoredTensor& tensor = checkpoint_->take(weight.name, shape);
+    const StoredTensor& tensor = checkpoint_->take(std::string_view(weight.name).substr(label_.size()), shape);
     weight.values = StoredValues{*tensor.dtype, tensor.data};
   }
   return weight;

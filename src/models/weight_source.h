@@ -24,6 +24,9 @@ struct Range {
   static Range with_deviation(double deviation);
 };
 
+// It makes sampling from a dummy model neither uniform nor certain.
+inline constexpr double kDummyLogitDeviation = 3;
+
 struct NormStyle {
   float epsilon = 0;
   float offset = 0;  // What to add to the stored weights.
@@ -63,6 +66,12 @@ class WeightSource {
   // The source for matrices that read and write a latent of this size in place of the residual stream.
   WeightSource over(int size) const;
 
+  // The source for a block whose input has this size, but which still writes to the residual stream.
+  WeightSource reading(int size) const;
+
+  // The source whose weights have `label` before their stored names, to keep them apart from another checkpoint's.
+  WeightSource labelled(std::string_view label) const;
+
   // The source for projections that quantised releases leave as they are, which dummy weights imitate.
   WeightSource left_unquantized() const;
 
@@ -80,6 +89,10 @@ class WeightSource {
 
   // A matrix that is never kept quantised. As dummy, it multiplies its input's size by `gain`.
   Weight exact(std::string_view module, int rows, int cols, Split split, double gain = 1) const;
+
+  // The two ends of the stream. As dummy, an embedding has unit variance, and logits have kDummyLogitDeviation.
+  Weight embedding(std::string_view module, int rows) const;
+  Weight head(std::string_view module, int rows) const;
 
   Weight filter(std::string_view module, int channels, int taps) const;
   RmsNorm norm(std::string_view module) const { return norm(module, trunk_.hidden_size); }
@@ -114,13 +127,16 @@ class WeightSource {
                             bool is_transposed) const;
   Weight fill(Weight weight, const Shape& shape, Range dummy) const;
   void widen_if_blocks_mix(Weight& weight) const;
-  std::string weight_name(std::string_view module) const { return fmt::format("{}{}.weight", prefix_, module); }
+  std::string name_of(std::string_view tensor) const { return fmt::format("{}{}{}", label_, prefix_, tensor); }
+  std::string weight_name(std::string_view module) const { return name_of(module) + ".weight"; }
 
   Checkpoint* checkpoint_;
   Trunk trunk_;
+  int input_size_;
   WeightFormat exact_format_;
   WeightFormat projection_format_;
   bool imitates_release_;  // Whether dummy projections have the format of the quantization_config.
+  std::string label_;
   std::string prefix_;
 };
 
