@@ -18,7 +18,6 @@ if(NOT source)
 endif()
 
 file(GLOB files "${source}/cpp/*.cc" "${source}/cpp/converter_ext/*.cc" "${source}/cpp/support/*.cc")
-list(REMOVE_ITEM files "${source}/cpp/testing.cc")
 add_library(xgrammar STATIC EXCLUDE_FROM_ALL ${files})
 target_include_directories(xgrammar SYSTEM PUBLIC "${source}/include" "${source}/3rdparty/dlpack/include"
                                            PRIVATE "${source}/3rdparty/picojson")
