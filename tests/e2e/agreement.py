@@ -78,6 +78,15 @@ def _read(prompt, reported, echo):
     return Trace(tokens, len(prompt), logprobs)
 
 
+def judge(precision, errors, baseline):
+    """Whether the errors are in bounds, and the figures. `baseline` has the oracle's own, in a narrow format."""
+    if precision == "fp32":
+        return errors.abs().max() <= LARGEST_FP32_ERROR, ""
+    ours, theirs = (values.square().mean().sqrt() for values in (errors, baseline))
+    figures = f", RMS {ours:.4f} against {theirs:.4f}, ratio {ours / theirs:.2f}"
+    return ours <= LARGEST_ERROR_RATIO[precision] * theirs, figures
+
+
 def disagreements(oracle, precision, workloads, title):
     """Prints the error of each workload's prefill and decoding, and returns the lines that are out of bounds."""
     traces = [trace for workload in workloads.values() for trace in workload]
@@ -101,12 +110,8 @@ def disagreements(oracle, precision, workloads, title):
         worst = members[errors[members].abs().argmax()]
         line = f"{title} {group}: {len(members)} logprobs, largest error {errors[worst].abs():.2g}"
         line += f" at position {places[worst][1]} with a prompt of {places[worst][2]}"
-        if baseline is None:
-            passed = errors[worst].abs() <= LARGEST_FP32_ERROR
-        else:
-            ours, theirs = (values[members].square().mean().sqrt() for values in (errors, baseline))
-            passed = ours <= LARGEST_ERROR_RATIO[precision] * theirs
-            line += f", RMS {ours:.4f} against {theirs:.4f}, ratio {ours / theirs:.2f}"
+        passed, verdict = judge(precision, errors[members], None if baseline is None else baseline[members])
+        line += verdict
         print(line)
         if not passed:
             failures.append(line)

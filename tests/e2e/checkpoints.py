@@ -78,13 +78,13 @@ def random_values(tensor, device):
     return values
 
 
-def write_model(folder, config, device="cpu"):
+def write_model(folder, config, device="cpu", values_of=random_values):
     """Writes the config and the weights. Before any quantisation, even those stored in fp32 are exact in BF16."""
     folder.mkdir(parents=True, exist_ok=True)
     files, quantised = shards(config), format_of(config)
 
     def stored(tensor):
-        values = random_values(tensor, device).bfloat16().cpu()
+        values = values_of(tensor, device).bfloat16().cpu()
         module = tensor.name.removesuffix(".weight")
         if quantised and quantised.covers(module):
             return {f"{module}.{part}": packed for part, packed in quantised.pack(values).items()}

@@ -26,6 +26,14 @@ def tiny_checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def oracles(tiny_checkpoint):
+    """`oracles(name, device)` is the Oracle of that tiny checkpoint."""
+    from oracle import Oracle  # The import takes seconds, which most tests need not spend.
+
+    return functools.cache(lambda name, device: Oracle(tiny_checkpoint(name), device))
+
+
+@pytest.fixture(scope="session")
 def shared_dir():
     """The folder of published configs and tokenizers."""
     if "HEADRACE_SHARED_DIR" not in os.environ:

@@ -3,7 +3,7 @@
 import re
 
 import torch
-from layout import Role, tensors_of, text_config
+from layout import Role, text_config
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -114,8 +114,8 @@ def format_of(config):
     return CompressedTensors(settings)
 
 
-def read_weights(folder, config):
-    """The tensors that text generation uses, dequantised and in fp32."""
+def read_weights(folder, config, tensors):
+    """Those of the tensors that are used, dequantised and in fp32."""
     modules = {}
     for file in folder.glob("*.safetensors"):
         for name, values in load_file(file).items():
@@ -129,4 +129,4 @@ def read_weights(folder, config):
             return quantised.unpack(modules[module])
         return modules[module][part].float()
 
-    return {tensor.name: read(tensor.name) for tensor in tensors_of(config) if tensor.role != Role.UNUSED}
+    return {tensor.name: read(tensor.name) for tensor in tensors if tensor.role != Role.UNUSED}

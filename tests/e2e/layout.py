@@ -215,8 +215,8 @@ def _residual_mix(site: str, config: Config) -> Iterator[Tensor]:
         yield Tensor(f"{site}_res_proj.weight", (1, config["hidden_size"]), Role.INPUT)
 
 
-def _layer(body: str, index: int, config: Config) -> Iterator[Tensor]:
-    prefix, hidden = f"{body}.layers.{index}", config["hidden_size"]
+def layer_tensors(prefix: str, index: int, config: Config) -> Iterator[Tensor]:
+    hidden = config["hidden_size"]
     yield from _residual_mix(f"{prefix}.self_attention", config)
     yield _norm(f"{prefix}.input_layernorm", hidden, config)
     yield from _mixer(prefix, index, config)
@@ -225,15 +225,46 @@ def _layer(body: str, index: int, config: Config) -> Iterator[Tensor]:
     yield from _feed_forward(prefix, index, config)
 
 
+class MtpNames(NamedTuple):
+    """The modules of a head for multi-token prediction."""
+
+    embedding_norm: str
+    feature_norm: str
+    join: str
+    layer: str
+    norm: str
+
+
+def mtp_names(config: Config) -> MtpNames:
+    if _is_qwen_hybrid(text_config(config)):
+        parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm"
+        return MtpNames(*(f"mtp.{part}" for part in parts))
+    layer = f"model.layers.{config['num_hidden_layers']}"
+    return MtpNames(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm")
+
+
+def mtp_tensors(config: Config) -> Iterator[Tensor]:
+    """Nothing, for a model without such a head."""
+    config = text_config(config)
+    is_qwen, hidden = _is_qwen_hybrid(config), config["hidden_size"]
+    if not config.get("mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers", is_qwen):
+        return
+    names = mtp_names(config)
+    for module in names.embedding_norm, names.feature_norm, names.norm:
+        yield _norm(module, hidden, config)
+    yield Tensor(f"{names.join}.weight", (hidden, 2 * hidden), Role.INPUT)
+    yield from layer_tensors(names.layer, config["num_hidden_layers"], config | {"full_attention_interval": 1})
+    if not is_qwen:
+        for copy in "embed_tokens", "shared_head.head":
+            yield Tensor(f"{names.layer}.{copy}.weight", (config["vocab_size"], hidden), Role.UNUSED)
+
+
 def _unused(config: Config) -> Iterator[Tensor]:
-    """DeepSeek's draft layer, and one tensor that stands for each other part."""
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    """One tensor stands for each part that reads images."""
+    hidden = config["hidden_size"]
     vectors = []
-    if config.get("num_nextn_predict_layers"):
-        yield from (tensor._replace(role=Role.UNUSED) for tensor in _layer("model", layers, config))
-        vectors += [f"model.layers.{layers}.{module}" for module in ("enorm", "hnorm", "shared_head.norm")]
     if _is_qwen_hybrid(config):
-        vectors += ["mtp.norm", "model.visual.merger.norm"] if "text_config" in config else ["mtp.norm"]
+        vectors += ["model.visual.merger.norm"] if "text_config" in config else []
     elif _is_llama4(config):
         vectors += ["vision_model.layernorm_pre", "multi_modal_projector.linear_1"]
     elif "text_config" in config:
@@ -252,20 +283,20 @@ def _tensors(config: Config) -> Iterator[Tensor]:
     if not tied:
         yield Tensor(f"{head}.weight", table, Role.HEAD)
     for index in range(config["num_hidden_layers"]):
-        yield from _layer(body, index, config)
+        yield from layer_tensors(f"{body}.layers.{index}", index, config)
     yield from _residual_mix(f"{body}.output_attn", config)
     yield _norm(f"{body}.norm", config["hidden_size"], config)
     yield from _unused(config)
 
 
 def tensors_of(config: Config) -> list[Tensor]:
-    """Quantised matrices appear as they are before packing."""
+    """Without those of an MTP head. Quantised matrices appear as they are before packing."""
     return list(_tensors(text_config(config)))
 
 
 def shards(config: Config, most: int = 20) -> dict[str, list[Tensor]]:
     """The tensors in files of about equal size."""
-    tensors = tensors_of(config)
+    tensors = [*tensors_of(config), *mtp_tensors(config)]
     share = sum(math.prod(tensor.shape) for tensor in tensors) / most
     groups: list[list[Tensor]] = [[]]
     filled = 0

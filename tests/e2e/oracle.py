@@ -11,6 +11,7 @@ import sys
 import torch
 from formats import BLOCK, format_of, read_weights, through_fp8
 from kimi_k3 import KimiK3
+from layout import tensors_of
 from torch.nn import functional
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
@@ -105,21 +106,31 @@ def load(folder, config, device):
         model = from_pretrained(AutoModelForCausalLM, folder, dtype=torch.bfloat16, device_map=device)
         return copy.deepcopy(model).float(), model
 
+    return build(config, read_weights(folder, config, tensors_of(config)), device)
+
+
+def build(config, weights, device, **overrides):
+    """The same from tensors under their published names, with `overrides` in the language model's config."""
     dtypes = torch.float32, torch.bfloat16
-    weights = {name.replace("language_model.", ""): values for name, values in read_weights(folder, config).items()}
+    weights = {name.replace("language_model.", ""): values for name, values in weights.items()}
     text = {key: value for key, value in config.get("text_config", config).items() if key != "quantization_config"}
+    text |= overrides
     if config["model_type"] == "kimi_k3":
         return [KimiK3(text, weights, dtype).to(device) for dtype in dtypes]
     if config["model_type"] == "llama4":
         stack_llama4_experts(weights, text["num_local_experts"])
     model_type = text.pop("model_type").replace("kimi_k2", "deepseek_v3")
 
-    def build(dtype):
+    def in_dtype(dtype):
         settings = AutoConfig.for_model(model_type, **copy.deepcopy(text))
         model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
         return from_pretrained(model_class, None, config=settings, state_dict=dict(weights), dtype=dtype).to(device)
 
-    return [build(dtype) for dtype in dtypes]
+    return [in_dtype(dtype) for dtype in dtypes]
+
+
+def by_precision(exact, model, config):
+    return {"fp32": exact, "bf16": model, "fp8": emulate_fp8(model, exact, format_of(config))}
 
 
 class Oracle:
@@ -127,9 +138,8 @@ class Oracle:
 
     def __init__(self, folder, device):
         config = json.loads((folder / "config.json").read_text())
-        exact, model = load(folder, config, device)
         self._device = device
-        self._models = {"fp32": exact, "bf16": model, "fp8": emulate_fp8(model, exact, format_of(config))}
+        self.models = by_precision(*load(folder, config, device), config)
 
     @torch.inference_mode()
     def logprobs(self, precision, sequences, questions):
@@ -138,7 +148,7 @@ class Oracle:
         for length, batch in _batches(sequences, self._device):
             # Padding at the end changes no earlier position.
             padded = [sequences[index] + [0] * (length - len(sequences[index])) for index in batch]
-            logits = self._models[precision](torch.tensor(padded, device=self._device), use_cache=False).logits
+            logits = self.models[precision](torch.tensor(padded, device=self._device), use_cache=False).logits
             for index, row in zip(batch, logits, strict=True):
                 positions, tokens = torch.tensor(questions[index], device=self._device).T
                 answers[index] = row.float().log_softmax(-1)[positions - 1, tokens].cpu()

@@ -30,6 +30,7 @@ CONFIGS = {
         key_heads=16,
         value_heads=32,
         max_position_embeddings=4096,
+        mtp_num_hidden_layers=0,
         vocab_size=248320,
         hidden_size=2048,
         num_attention_heads=16,

@@ -1,6 +1,5 @@
 """Tiny checkpoints give transformers' logprobs at every position, alone and under load."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,11 +19,6 @@ SETUPS = [("cpu", "fp32"), ("cpu", "bf16"), ("cpu", "fp8")]
 SETUPS += [pytest.param("cuda", precision, marks=pytest.mark.cuda) for precision in ("bf16", "fp8")]
 QUANTISED_WHILE_LOADING = ("kimi_k3", "kimi_k2", "scout")
 UNDER_LOAD_ON_THE_CPU = ("kimi_k3_mxfp4", "kimi_k2_fp8", "maverick_fp8", "scout")
-
-
-@pytest.fixture(scope="module")
-def oracles(tiny_checkpoint):
-    return functools.cache(lambda name, device: Oracle(tiny_checkpoint(name), device))
 
 
 def run_alone(server, vocabulary):
