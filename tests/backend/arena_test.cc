@@ -43,10 +43,18 @@ class Arena : public ::testing::Test {
   CacheLayout layout = lay_out_cache(model);
 };
 
-TEST_F(Arena, TakesNoMoreThanTheLanesCanFill) {
-  const Capacity capacity = plan_capacity(model, {.max_num_seqs = 3}, room_for(1000));
-  EXPECT_EQ(capacity.pages, 3 * layout.pages_for(kTinyPositions));
-  EXPECT_EQ(capacity.max_model_len, kTinyPositions);
+TEST_F(Arena, LeavesAPrefixCacheRoomWithinBounds) {
+  const int64_t one_sequence = layout.pages_for(kTinyPositions);
+  const auto pages = [&](const MemoryBudget& budget) {
+    return plan_capacity(model, {.max_num_seqs = 3}, budget).pages;
+  };
+  EXPECT_EQ(pages(room_for(100)), 100);
+  MemoryBudget large = room_for(100'000);
+  EXPECT_EQ(pages(large), (3 + 256) * one_sequence);
+  large.ample_cache_bytes = 50 * layout.page_bytes;
+  EXPECT_EQ(pages(large), 50);
+  large.ample_cache_bytes = 0;
+  EXPECT_EQ(pages(large), one_sequence);
 }
 
 TEST_F(Arena, ShortensTheContextOnlyIfNoneWasAskedFor) {
@@ -99,18 +107,34 @@ TEST_F(Arena, FreshPagesAreThoseARowStartsOrOverwrites) {
       ElementsAre(Page{2}));
 }
 
-TEST_F(Arena, AChunkStartsItsPagesAfresh) {
-  const CacheLayout chunked{.page_tokens = 8, .chunks = ChunkLayout{.tokens = 5, .page_tokens = 2}};
+TEST_F(Arena, AChunkStartsItsPagesAfreshUnlessARowMayStillBeInTheLastOne) {
+  const CacheLayout chunked{.page_tokens = 32, .chunks = ChunkLayout{.tokens = 20, .page_tokens = 8}};
   const std::vector<Page> kv = {Page{1}, Page{2}};
   const std::vector<Page> chunk = {Page{5}, Page{6}, Page{7}};
-  const auto fresh = [&](int position) {
-    const Row row{.phase = Phase::kDecode, .position = position, .kv_pages = kv, .chunk_pages = chunk};
+  const std::vector<Token> token = {0};
+  const auto fresh = [&](Phase phase, int position) {
+    const Row row{.phase = phase, .position = position, .tokens = token, .kv_pages = kv, .chunk_pages = chunk};
     return fresh_pages({&row, 1}, chunked);
   };
-  EXPECT_THAT(fresh(4), ElementsAre(Page{7}));
-  EXPECT_THAT(fresh(5), ElementsAre(Page{5}));
-  EXPECT_THAT(fresh(6), ElementsAre());
-  EXPECT_THAT(fresh(8), ElementsAre(Page{2}));
+  EXPECT_THAT(fresh(Phase::kDecode, 16), ElementsAre(Page{7}));
+  EXPECT_THAT(fresh(Phase::kPrefill, 20), ElementsAre(Page{5}));
+  EXPECT_THAT(fresh(Phase::kDecode, 20), ElementsAre());
+  EXPECT_THAT(fresh(Phase::kDecode, 28), ElementsAre(Page{6}));
+  EXPECT_THAT(fresh(Phase::kDecode, 32), ElementsAre(Page{2}));
+}
+
+TEST_F(Arena, ADrafterSharesTheKvPagesAndItsReachCountsOnlyIfItProposes) {
+  model = tiny_model(Family::kDense, WeightFormat::kBFloat16, DrafterKind::kDflash);
+  layout = lay_out_cache(model);
+  constexpr int64_t kBlockBytes = int64_t{64} * 256 * 2;  // Each block caches 256 values.
+  EXPECT_THAT(layout.kv_offsets, ElementsAre(0, kBlockBytes, 2 * kBlockBytes, 3 * kBlockBytes));
+  EXPECT_EQ(layout.page_bytes, 4 * kBlockBytes);
+
+  const std::vector<Page> kv = {Page{1}, Page{2}};
+  Row row{.phase = Phase::kDecode, .position = 60, .kv_pages = kv, .drafts = 3};
+  EXPECT_THAT(fresh_pages({&row, 1}, layout), ElementsAre());
+  row.proposes = 1;
+  EXPECT_THAT(fresh_pages({&row, 1}, layout), ElementsAre(Page{2}));
 }
 
 TEST_F(Arena, ChunkedBlocksFillPagesOfTheirOwnAndNeedOneChunk) {

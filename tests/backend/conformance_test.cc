@@ -3,13 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
-#include <deque>
-#include <map>
-#include <tuple>
 
-#include "backend/rig.h"
-#include "backend/tiny_models.h"
+#include "backend/subject.h"
 #include "blocks/cost.h"
 #include "delta_rule/pool.h"
 
@@ -22,46 +17,10 @@ constexpr int kLanes = 20;  // Well beyond the 8 tokens at which the GPU changes
 constexpr int kLastLane = kLanes - 1;
 constexpr int kTwoRings = 2 * kRingTokens + 1;  // Decoding steps that take a ring through two flushes.
 
-using Case = std::tuple<Device, Family, WeightFormat>;
-
-class Conformance : public ::testing::TestWithParam<Case> {
+class Conformance : public Subject {
  protected:
-  void SetUp() override {
-    if (const auto why = why_unavailable(device)) GTEST_SKIP() << *why;
-  }
-
   static BackendOptions options(std::optional<Poison> poison = Poison::kNan) {
     return {.max_num_seqs = kLanes, .max_num_batched_tokens = 384, .poison = poison};
-  }
-
-  static Scores score_on_cpu(const Model& of, std::span<const Token> text) {
-    Rig rig(Device::kCpu, of, {.max_num_seqs = 1});
-    return rig.finish_alone(rig.seat(0, text, forcing(0)));
-  }
-
-  // What rounding to a format costs this family: its error on the CPU against fp32.
-  double error_of(WeightFormat rounded) const {
-    static std::map<std::pair<Family, WeightFormat>, double> errors;
-    if (!errors.contains({family, rounded})) {
-      const auto score = [&](WeightFormat in) { return score_on_cpu(tiny_model(family, in), random_tokens(300, 99)); };
-      errors[{family, rounded}] = mean_error(score(rounded), score(WeightFormat::kFloat32), model);
-    }
-    return errors[{family, rounded}];
-  }
-
-  // The CPU sums in one order, so its results never depend on the shape of a step. The GPU's kernels round differently
-  // from one another. In FP8 each run may round activations as coarsely as the format rounds weights, which makes two
-  // runs differ by up to sqrt(2) format errors. In BF16 the results of products are rounded as well. The 4-bit
-  // formats round no activation, so they get no more room than BF16.
-  void expect_agreement(std::string_view what, const Scores& actual, const Scores& expected) const {
-    if (device == Device::kCpu) {
-      EXPECT_TRUE(identical(actual, expected)) << what;
-      return;
-    }
-    const double error = mean_error(actual, expected, model);
-    const double tolerance = std::max(3 * error_of(WeightFormat::kBFloat16), is_fp8(format) ? 2 * error_of(format) : 0);
-    fmt::print("{}: mean logprob error {:.5f}, tolerance {:.5f}\n", what, error, tolerance);
-    EXPECT_LE(error, tolerance) << what;
   }
 
   // Prefills and decodes batches of every size. Each decoding step starts at another lane.
@@ -83,11 +42,6 @@ class Conformance : public ::testing::TestWithParam<Case> {
     }
     return rig.all_scores();
   }
-
-  Device device = std::get<Device>(GetParam());
-  Family family = std::get<Family>(GetParam());
-  WeightFormat format = std::get<WeightFormat>(GetParam());
-  Model model = tiny_model(family, format);
 };
 
 // Draws a varied text, and the same one from the same logits.
@@ -257,26 +211,21 @@ TEST_P(Conformance, DecodingAgreesWithPrefillAndWithTheCpu) {
 TEST_P(Conformance, TwoStepsInFlightEqualOneAtATime) {
   constexpr int kSequences = 8;
   Rig rig(device, model, options());
-  const auto run = [&](size_t most_in_flight) {
-    std::deque<std::vector<Row>> in_flight;
-    const auto collect_until = [&](size_t left) {
-      for (; in_flight.size() > left; in_flight.pop_front()) rig.collect(in_flight.front());
-    };
+  const auto run = [&](bool overlaps) {
     for (int step = 0; step < kSequences + 4; ++step) {
       std::vector<Row> rows = decode_lanes(rig, 0, std::min(step, kSequences));
       if (step < kSequences) {
         const Sampling sampling{.distribution = {.penalties = {.frequency = 1}, .seed = static_cast<uint64_t>(step)}};
         rows.push_back(rig.seat(step, random_tokens(1 + 9 * step, step), sampling).prefill());
       }
-      rig.backend().launch(rows);
-      in_flight.push_back(rows);
-      collect_until(most_in_flight - 1);
+      rig.submit(rows);
+      if (!overlaps) rig.drain();
     }
-    collect_until(0);
+    rig.drain();
     return rig.all_scores();
   };
-  const Scores one_at_a_time = run(1);
-  EXPECT_TRUE(identical(run(Backend::kMaxStepsInFlight), one_at_a_time));
+  const Scores one_at_a_time = run(false);
+  EXPECT_TRUE(identical(run(true), one_at_a_time));
 }
 
 TEST_P(Conformance, ARowsSpansNeedNotOutliveItsLaunch) {
@@ -374,13 +323,6 @@ TEST_P(Conformance, SomeOfTheExpertsIgnorePoisonAndEarlierBatches) {
   expect_agreement("small steps against the CPU", sequence.scores, on_cpu);
 }
 
-std::string name_of(const ::testing::TestParamInfo<Case>& info) {
-  constexpr std::array kFamilies = {"Dense", "Hybrid", "Mixed", "Gated", "KimiK3", "KimiK2", "Llama4"};
-  constexpr std::array kFormats = {"Fp32", "Bf16", "Fp8", "Fp8Channel", "Int4", "Mxfp4"};
-  const auto [device, family, format] = info.param;
-  return std::string(kFamilies.at(static_cast<int>(family))) + kFormats.at(static_cast<int>(format));
-}
-
 // The large families come only in their published formats.
 std::vector<Case> cases(Device device, std::initializer_list<WeightFormat> formats) {
   std::vector<Case> all = {{device, Family::kKimiK3, WeightFormat::kMxfp4},
@@ -389,15 +331,16 @@ std::vector<Case> cases(Device device, std::initializer_list<WeightFormat> forma
                            {device, Family::kLlama4, WeightFormat::kFp8Channel},
                            {device, Family::kMixed, WeightFormat::kFp8Block}};
   for (const Family family : {Family::kDense, Family::kHybrid, Family::kGated}) {
-    for (const WeightFormat format : formats) all.emplace_back(device, family, format);
+    for (const WeightFormat format : formats) all.push_back({device, family, format});
   }
   return all;
 }
 
 using enum WeightFormat;
 using ::testing::ValuesIn;
-INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, ValuesIn(cases(Device::kCpu, {kFloat32, kBFloat16, kFp8Block})), name_of);
-INSTANTIATE_TEST_SUITE_P(Cuda, Conformance, ValuesIn(cases(Device::kCuda, {kBFloat16, kFp8Block})), name_of);
+INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, ValuesIn(cases(Device::kCpu, {kFloat32, kBFloat16, kFp8Block})),
+                         name_of_case);
+INSTANTIATE_TEST_SUITE_P(Cuda, Conformance, ValuesIn(cases(Device::kCuda, {kBFloat16, kFp8Block})), name_of_case);
 
 }  // namespace
 }  // namespace headrace::testing

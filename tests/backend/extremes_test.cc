@@ -7,27 +7,10 @@
 
 #include <algorithm>
 
-#include "backend/rig.h"
-#include "backend/tiny_models.h"
+#include "backend/subject.h"
 
 namespace headrace::testing {
 namespace {
-
-struct Subject {
-  const char* name;
-  Family family;
-  WeightFormat format;
-};
-
-constexpr Subject kSubjects[] = {
-    {"DenseBf16", Family::kDense, WeightFormat::kBFloat16},
-    {"HybridBf16", Family::kHybrid, WeightFormat::kBFloat16},
-    {"HybridFp8", Family::kHybrid, WeightFormat::kFp8Block},
-    {"GatedBf16", Family::kGated, WeightFormat::kBFloat16},
-    {"KimiK3Mxfp4", Family::kKimiK3, WeightFormat::kMxfp4},
-    {"KimiK2Int4", Family::kKimiK2, WeightFormat::kInt4},
-    {"Llama4Fp8Channel", Family::kLlama4, WeightFormat::kFp8Channel},
-};
 
 Scores score_in_steps(Rig rig, std::span<const Token> text, int step_tokens) {
   Sequence& sequence = rig.seat(0, text, forcing(5));
@@ -47,27 +30,7 @@ size_t free_bytes([[maybe_unused]] Device device) {
   return free;
 }
 
-class Extremes : public ::testing::TestWithParam<std::tuple<Device, Subject>> {
- protected:
-  void SetUp() override {
-    if (const auto why = why_unavailable(device)) GTEST_SKIP() << *why;
-  }
-
-  // The conformance tests' bound for two runs on the GPU, in units of what a format's rounding costs on the CPU.
-  double gpu_tolerance(std::span<const Token> text) const {
-    const auto score = [&](WeightFormat format) {
-      const Model rounded = tiny_model(subject.family, format);
-      return score_in_steps({Device::kCpu, rounded, {.max_num_seqs = 1}}, text, static_cast<int>(text.size()));
-    };
-    const bool fp8 = is_fp8(subject.format);
-    const Scores rounded = score(fp8 ? subject.format : WeightFormat::kBFloat16);
-    return (fp8 ? 2 : 3) * mean_error(rounded, score(WeightFormat::kFloat32), model);
-  }
-
-  Device device = std::get<Device>(GetParam());
-  Subject subject = std::get<Subject>(GetParam());
-  Model model = tiny_model(subject.family, subject.format);
-};
+using Extremes = Subject;
 
 TEST_P(Extremes, OneLaneAndOneTokenAStepAgreeWithAnOrdinaryBackEnd) {
   const std::vector<Token> text = random_tokens(150, 11);
@@ -75,11 +38,7 @@ TEST_P(Extremes, OneLaneAndOneTokenAStepAgreeWithAnOrdinaryBackEnd) {
   const Scores actual = score_in_steps({device, model, smallest}, text, 1);
   const Scores expected =
       score_in_steps({device, model, {.max_num_seqs = 20, .max_num_batched_tokens = 384}}, text, 150);
-  if (device == Device::kCpu) {
-    EXPECT_TRUE(identical(actual, expected));
-  } else {
-    EXPECT_LE(mean_error(actual, expected, model), gpu_tolerance(text));
-  }
+  expect_agreement("one token a step", actual, expected);
 }
 
 // Only the experts that are picked can affect the result, so the others may be replaced.
@@ -133,16 +92,9 @@ TEST_P(Extremes, TheLargestStepRunsOnAFullCacheAndTakesNoMemory) {
       scores, [](const ScoredToken& score) { return score.finite && score.top_count == kMaxTopLogprobs; }));
 }
 
-auto subjects_on(Device device) {
-  return ::testing::Combine(::testing::Values(device), ::testing::ValuesIn(kSubjects));
-}
-
-std::string name_of(const ::testing::TestParamInfo<Extremes::ParamType>& info) {
-  return std::get<Subject>(info.param).name;
-}
-
-INSTANTIATE_TEST_SUITE_P(Cpu, Extremes, subjects_on(Device::kCpu), name_of);
-INSTANTIATE_TEST_SUITE_P(Cuda, Extremes, subjects_on(Device::kCuda), name_of);
+using ::testing::ValuesIn;
+INSTANTIATE_TEST_SUITE_P(Cpu, Extremes, ValuesIn(published_cases(Device::kCpu)), name_of_case);
+INSTANTIATE_TEST_SUITE_P(Cuda, Extremes, ValuesIn(published_cases(Device::kCuda)), name_of_case);
 
 }  // namespace
 }  // namespace headrace::testing

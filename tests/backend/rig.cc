@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "blocks/cost.h"
+#include "core/constraint.h"
 #include "core/error.h"
 
 namespace headrace::testing {
@@ -17,7 +19,9 @@ Row split(Row& row, int count) {
   row.tokens = row.tokens.first(count);
   row.scored = row.scored.first(scored);
   row.first_scored = std::min(row.first_scored, count - 1);
-  row.draws = false;
+  row.draws = row.constrained = false;
+  row.proposes = 0;
+  row.following = rest.tokens[count];
   rest.position += count;
   rest.tokens = rest.tokens.subspan(count);
   rest.scored = rest.scored.subspan(scored);
@@ -34,23 +38,27 @@ Row Sequence::prefill(int count) {
   row.phase = Phase::kPrefill;
   row.tokens = rest.first(count);
   row.draws = count == std::ssize(rest);
+  row.constrained = row.constrained && row.draws;
+  row.following = row.draws ? 0 : rest[count];
   row.scored = rest.subspan(1, row.draws ? count - 1 : count);
   row.top_scored_logprobs = top_logprobs.value_or(0);
   position = row.position + count;
   return row;
 }
 
-Row Sequence::decode() {
+Row Sequence::decode(int drafts) {
   const std::span<const Page> read_state = std::span(state).first(position == 0 ? 0 : state.size());
   return {.lane = lane,
           .phase = Phase::kDecode,
-          .position = position++,
+          .position = std::exchange(position, position + 1 + drafts),
           .kv_pages = kv_pages,
           .chunk_pages = chunk_pages,
           .read_state = read_state,
           .write_state = state,
           .draws = true,
-          .top_logprobs = top_logprobs};
+          .top_logprobs = top_logprobs,
+          .constrained = allows != nullptr,
+          .drafts = drafts};
 }
 
 std::vector<Token> Sequence::text() const {
@@ -64,7 +72,8 @@ void Sequence::extend(std::span<const Token> more) {
   prompt.insert(prompt.end(), more.begin(), more.end());
 }
 
-Rig::Rig(Device device, const Model& model, BackendOptions options) : sequences_(options.max_num_seqs) {
+Rig::Rig(Device device, const Model& model, BackendOptions options)
+    : vocabulary_size_(model.vocabulary_size), sequences_(options.max_num_seqs) {
   options.max_model_len = model.max_positions;
   options.pages = options.max_num_seqs * lay_out_cache(model).pages_for(model.max_positions);
   backend_ = make_backend(device, model, options);
@@ -91,20 +100,64 @@ Sequence& Rig::seat(int lane, std::span<const Token> prompt, const Sampling& sam
   return sequence;
 }
 
-StepResult Rig::collect(const std::vector<Row>& rows) {
+int Rig::room_at(int position) const {
+  const Capacity& capacity = backend_->capacity();
+  const int left = capacity.max_model_len - position;
+  return capacity.layout.chunks ? std::min(left, capacity.layout.chunks->room_at(position)) : left;
+}
+
+void Rig::submit(std::vector<Row> rows) {
+  backend_->launch(rows);
+  drain();
+  if (std::ranges::any_of(rows, &Row::constrained)) {
+    backend_->constrain([&](std::span<uint32_t> masks) { fill_masks(rows, masks); });
+  }
+  in_flight_ = std::move(rows);
+}
+
+// The bits beyond the vocabulary are set, and must be ignored.
+void Rig::fill_masks(const std::vector<Row>& rows, std::span<uint32_t> masks) const {
+  std::vector<uint32_t> words;
+  for (const Row& row : rows) {
+    const Sequence& sequence = sequences_[index_of(row.lane)];
+    for (int position = sequence.position - row.drafts; row.constrained && position <= sequence.position; ++position) {
+      const size_t first = words.size();
+      words.resize(first + mask_words(vocabulary_size_), ~0U);
+      for (Token token = 0; token < vocabulary_size_; ++token) {
+        if (!sequence.allows(position, token)) words[first + token / 32] ^= 1U << token % 32;
+      }
+    }
+  }
+  ASSERT_GE(masks.size(), words.size());
+  std::ranges::copy(words, masks.begin());
+}
+
+StepResult Rig::drain() {
+  if (!in_flight_) return {};
   StepResult result = backend_->collect();
   size_t scored = 0;
+  size_t runs = 0;
   size_t drawn = 0;
-  for (const Row& row : rows) {
-    Scores& scores = sequences_[index_of(row.lane)].scores;
+  size_t traced = 0;
+  for (const Row& row : *in_flight_) {
+    Sequence& sequence = sequences_[index_of(row.lane)];
     for (const Token token : row.scored) {
-      scores.push_back(result.scored.at(scored++));
-      EXPECT_EQ(scores.back().token, token);
+      sequence.scores.push_back(result.scored.at(scored++));
+      EXPECT_EQ(sequence.scores.back().token, token);
     }
-    if (row.draws) scores.push_back(result.drawn.at(drawn++));
+    if (!row.draws) continue;
+    const Run& run = sequence.runs.emplace_back(result.runs.at(runs++));
+    for (int i = 0; i < run.count; ++i) sequence.scores.push_back(result.drawn.at(drawn++));
+    if (row.phase == Phase::kDecode) sequence.position -= row.token_count() - run.count;
+    for (int i = 0; i < run.proposal.count && !result.traced.empty(); ++i) {
+      sequence.proposals[static_cast<int>(sequence.scores.size())].push_back(result.traced.at(traced++));
+    }
   }
   EXPECT_EQ(result.scored.size(), scored);
+  EXPECT_EQ(result.runs.size(), runs);
   EXPECT_EQ(result.drawn.size(), drawn);
+  EXPECT_EQ(result.traced.size(), traced);
+  in_flight_.reset();
   return result;
 }
 
@@ -115,12 +168,12 @@ StepResult Rig::run(std::vector<Row> rows) {
     if (chunks && row.token_count() > chunks->room_at(row.position))
       later.push_back(split(row, chunks->room_at(row.position)));
   }
-  backend_->launch(rows);
-  StepResult result = collect(rows);
+  submit(std::move(rows));
+  StepResult result = drain();
   if (later.empty()) return result;
   const StepResult rest = run(later);
-  result.drawn.insert(result.drawn.end(), rest.drawn.begin(), rest.drawn.end());
-  result.scored.insert(result.scored.end(), rest.scored.begin(), rest.scored.end());
+  append(result.drawn, rest.drawn);
+  append(result.scored, rest.scored);
   result.distinct_experts = std::max(result.distinct_experts, rest.distinct_experts);
   return result;
 }
@@ -131,9 +184,15 @@ Scores Rig::finish_alone(Sequence& sequence, int decode_steps) {
   return sequence.scores;
 }
 
+Scores Rig::score_rest(Sequence& sequence) {
+  Row row = sequence.prefill();
+  row.draws = false;
+  return run({row}).scored;
+}
+
 Scores Rig::all_scores() const {
   Scores all;
-  for (const Sequence& sequence : sequences_) all.insert(all.end(), sequence.scores.begin(), sequence.scores.end());
+  for (const Sequence& sequence : sequences_) append(all, sequence.scores);
   return all;
 }
 

@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,7 +23,7 @@ struct Sequence {
   // Runs the next `count` tokens of the prompt and scores those that follow them. After the last, it draws.
   Row prefill(int count);
   Row prefill() { return prefill(static_cast<int>(prompt.size()) - position); }
-  Row decode();
+  Row decode(int drafts = 0);
 
   // The prompt and all that has been drawn after it.
   std::vector<Token> text() const;
@@ -31,9 +33,12 @@ struct Sequence {
   Lane lane{};
   std::vector<Token> prompt;
   std::vector<Page> kv_pages, chunk_pages, state;
-  int position = 0;
+  int position = 0;  // While drafts are in flight, the most that it can be.
   std::optional<int> top_logprobs = 3;
   Scores scores;  // Of the prompt's tokens from the second on, and then of the drawn tokens.
+  std::function<bool(int position, Token token)> allows;  // If set, the rows are constrained.
+  std::vector<Run> runs;
+  std::map<int, std::vector<TracedDraft>> proposals;  // By the position of their anchor, if all tokens are scored.
 };
 
 // Lane i owns the i-th share of the arena, so the first and the last lane hold the first and the last page.
@@ -48,23 +53,39 @@ class Rig {
                  std::span<const Token> output = {});
   Sequence& operator[](int lane) { return sequences_[lane]; }
 
-  // Files the result of `rows`, the oldest step in flight, under their sequences.
-  StepResult collect(const std::vector<Row>& rows);
+  // The most tokens of a row that starts at `position`.
+  int room_at(int position) const;
+
+  // Launches a step and then, as the engine does, collects the one before it and supplies the masks.
+  void submit(std::vector<Row> rows);
+  // Collects the step in flight, if there is one. All results are filed under their sequences.
+  StepResult drain();
+  bool is_idle() const { return !in_flight_; }
+
   // Rows that cross the edge of an attention chunk go on in further steps, which count the most experts of any.
   StepResult run(std::vector<Row> rows);
 
   // Prefills the rest of the prompt and decodes, with no other row in the steps.
   Scores finish_alone(Sequence& sequence, int decode_steps = 0);
 
+  // Prefills the rest of the prompt, and returns the scores of its tokens.
+  Scores score_rest(Sequence& sequence);
+
   Scores all_scores() const;
 
  private:
+  void fill_masks(const std::vector<Row>& rows, std::span<uint32_t> masks) const;
+
+  int vocabulary_size_;
   std::unique_ptr<Backend> backend_;
+  std::optional<std::vector<Row>> in_flight_;
   std::vector<Sequence> sequences_;
 };
 
 // Always draws `token`, so that runs that round differently still follow one text.
 Sampling forcing(Token token);
+
+inline void append(Scores& scores, const Scores& more) { scores.insert(scores.end(), more.begin(), more.end()); }
 
 std::vector<Token> tokens_of(const Scores& scores);
 

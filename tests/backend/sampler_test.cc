@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <tuple>
 
@@ -45,13 +46,22 @@ double total_weight(const std::vector<Candidate>& candidates) {
   return total;
 }
 
+using Allows = std::function<bool(int position, Token token)>;
+
 // The tokens that can follow, most likely first, with the logarithms of their odds against the first.
 std::vector<Candidate> candidates_for(std::vector<float> logits, const Sampling& sampling,
-                                      const std::vector<Token>& prompt, const std::vector<Token>& output) {
+                                      const std::vector<Token>& prompt, const std::vector<Token>& output,
+                                      const Allows& allows = {}) {
   const Distribution& distribution = sampling.distribution;
   for (const BiasedToken& biased : sampling.biased) logits[biased.token] += biased.bias;
-  if (std::ssize(prompt) + std::ssize(output) < sampling.suppressed_until) {
-    for (const Token token : sampling.suppressed) logits[token] = -INFINITY;
+  const int position = static_cast<int>(prompt.size() + output.size());
+  for (Token token = 0; allows && token < std::ssize(logits); ++token) {
+    if (!allows(position, token)) logits[token] = -INFINITY;
+  }
+  if (position < sampling.suppressed_until) {
+    std::vector<float> fewer = logits;
+    for (const Token token : sampling.suppressed) fewer[token] = -INFINITY;
+    if (std::ranges::max(fewer) > -INFINITY) logits = fewer;
   }
   for (Token token = 0; token < std::ssize(logits); ++token) {
     const auto times = static_cast<float>(std::ranges::count(output, token));
@@ -85,48 +95,133 @@ Token winner_of(std::vector<Candidate> candidates, uint64_t seed, int position) 
   return std::ranges::max(candidates, {}, &Candidate::logit).token;
 }
 
+// Pearson's statistic for these draws, in deviations above its mean. Tokens are pooled, in order, into bins that expect
+// at least ten draws.
+double misfit(const std::vector<Token>& draws, const std::vector<Candidate>& candidates) {
+  std::map<Token, int> counts;
+  for (const Token token : draws) ++counts[token];
+  const double draws_per_weight = static_cast<double>(draws.size()) / total_weight(candidates);
+  double statistic = 0;
+  double expected = 0;
+  int observed = 0;
+  int bins = 0;
+  for (const Candidate& candidate : candidates) {
+    expected += draws_per_weight * std::exp(candidate.logit);
+    if (const auto count = counts.extract(candidate.token)) observed += count.mapped();
+    if (expected < 10) continue;
+    statistic += (observed - expected) * (observed - expected) / expected;
+    expected = observed = 0;
+    ++bins;
+  }
+  EXPECT_TRUE(counts.empty()) << "a token that was cut has been drawn";
+  return (statistic - bins) / std::sqrt(2.0 * bins);
+}
+
+constexpr double kMostMisfit = 4;
+
 class Sampler : public ::testing::TestWithParam<std::tuple<Device, int>> {
  protected:
   void SetUp() override {
     const auto [device, vocabulary] = GetParam();
     if (const auto why = why_unavailable(device)) GTEST_SKIP() << *why;
     logits = make_logits(vocabulary);
-    model.emplace(logits);
-    rig.emplace(device, model->model(),
-                BackendOptions{.max_num_seqs = kLanes, .max_num_batched_tokens = 256, .poison = Poison::kNan});
+    make_rig();
+  }
+
+  void make_rig(const std::vector<float>& drafter_logits = {}) {
+    rig.reset();
+    model.emplace(logits, drafter_logits);
+    rig.emplace(
+        std::get<Device>(GetParam()), model->model(),
+        BackendOptions{
+            .max_num_seqs = kLanes, .max_num_batched_tokens = 256, .max_drafts = kMaxDrafts, .poison = Poison::kNan});
   }
 
   bool is_large() const { return logits.size() > 100'000; }
 
-  // Draws `count` tokens for each setting, all in one batch, after `prompt` and `output`.
-  std::vector<std::vector<Token>> draw(const std::vector<Sampling>& settings, int count,
-                                       const std::vector<Token>& output = {}) {
+  // Draws for each setting, all in one batch, after `prompt` and `output`, with two steps in flight. `rules` are for
+  // the first lanes, and `equip` may add to a row.
+  std::vector<std::vector<Token>> draw(const std::vector<Sampling>& settings, int steps,
+                                       const std::vector<Token>& output = {}, const std::vector<Allows>& rules = {},
+                                       int drafts = 0, const std::function<void(Row&)>& equip = {}) {
     const int lanes = static_cast<int>(settings.size());
-    for (int step = 0; step < count; ++step) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      rig->seat(lane, prompt, settings[lane], output).top_logprobs.reset();
+      if (lane < std::ssize(rules)) (*rig)[lane].allows = rules[lane];
+    }
+    for (int step = 0; step < steps; ++step) {
       std::vector<Row> rows(lanes);
       for (int lane = 0; lane < lanes; ++lane) {
-        if (step == 0) rig->seat(lane, prompt, settings[lane], output).top_logprobs.reset();
-        rows[lane] = step == 0 ? (*rig)[lane].prefill() : (*rig)[lane].decode();
+        rows[lane] = step == 0 ? (*rig)[lane].prefill() : (*rig)[lane].decode(drafts);
         rows[lane].scored = {};
+        if (equip) equip(rows[lane]);
       }
-      rig->run(rows);
+      rig->submit(rows);
     }
+    rig->drain();
     std::vector<std::vector<Token>> drawn(lanes);
     for (int lane = 0; lane < lanes; ++lane) drawn[lane] = tokens_of((*rig)[lane].scores);
     return drawn;
   }
 
-  void expect_reference_draws(std::vector<Sampling> settings) {
-    for (size_t lane = 0; lane < settings.size(); ++lane) settings[lane].distribution.seed = lane;
-    const auto drawn = draw(settings, is_large() ? 4 : 60);
+  // Without drafts, and then with guesses that are right but for every sixth token or so.
+  void expect_reference_draws(std::vector<Sampling> settings, std::vector<Allows> rules = {}) {
+    const int count = is_large() ? 4 : 60;
+    rules.resize(settings.size());
+    std::vector<std::vector<Token>> expected(settings.size());
     for (size_t lane = 0; lane < settings.size(); ++lane) {
-      std::vector<Token> expected;
-      while (expected.size() < drawn[lane].size()) {
-        const int position = static_cast<int>(prompt.size() + expected.size());
-        expected.push_back(winner_of(candidates_for(logits, settings[lane], prompt, expected), lane, position));
+      settings[lane].distribution.seed = lane;
+      for (int i = 0; i < count; ++i) {
+        const auto candidates = candidates_for(logits, settings[lane], prompt, expected[lane], rules[lane]);
+        expected[lane].push_back(winner_of(candidates, lane, static_cast<int>(prompt.size()) + i));
       }
-      EXPECT_EQ(drawn[lane], expected) << "setting " << lane;
     }
+    const auto guess = [&](Row& row) {
+      const std::vector<Token>& text = expected[index_of(row.lane)];
+      const int first = std::max<int>(row.position - std::ssize(prompt) - kMaxDrafts, 0);
+      row.guess = {.position = static_cast<int>(prompt.size()) + first,
+                   .count = std::clamp(count - first, 0, Guess::kMaxTokens)};
+      for (int i = 0; i < row.guess.count; ++i) {
+        const bool is_wrong = random_bits(row.position + index_of(row.lane), i) % 6 == 0;
+        row.guess.tokens[i] = is_wrong ? 700 : text[first + i];
+      }
+    };
+    for (const int drafts : {0, kMaxDrafts}) {
+      auto drawn = draw(settings, count, {}, rules, drafts, guess);
+      size_t total = 0;
+      for (size_t lane = 0; lane < settings.size(); ++lane) {
+        total += drawn[lane].size();
+        drawn[lane].resize(count);
+        EXPECT_EQ(drawn[lane], expected[lane]) << "setting " << lane << " with " << drafts << " drafts";
+      }
+      EXPECT_EQ(total > count * settings.size(), drafts > 0) << "drafts are accepted";
+    }
+  }
+
+  // The output follows the target's distribution. It would not if a rejected draft were replaced by a draw from the
+  // whole distribution in place of the residual one, and the same test shows that.
+  void expect_target_distribution(const std::function<void(Row&)>& equip) {
+    const Distribution distribution{.temperature = 1.5F, .top_k = 30};
+    const std::vector<Candidate> candidates = candidates_for(logits, {distribution}, prompt, {});
+    std::vector<Sampling> settings(kLanes, {distribution});
+    for (int lane = 0; lane < kLanes; ++lane) settings[lane].distribution.seed = 100 + lane;
+    const auto drawn = draw(settings, 75, {}, {}, 3, equip);
+
+    std::vector<Token> right;
+    std::vector<Token> wrong;
+    int accepted = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      auto next = drawn[lane].begin();
+      for (const headrace::Run& run : (*rig)[lane].runs) {
+        for (auto* tokens : {&right, &wrong}) tokens->insert(tokens->end(), next, next + run.count);
+        next += run.count;
+        accepted += run.count - 1;
+        if (run.count <= run.verified) wrong.back() = winner_of(candidates, 1, static_cast<int>(wrong.size()));
+      }
+    }
+    EXPECT_GT(accepted, 200);
+    EXPECT_LT(misfit(right, candidates), kMostMisfit);
+    EXPECT_GT(misfit(wrong, candidates), 2 * kMostMisfit);
   }
 
   const std::vector<Token> prompt = {700, 5, 41};
@@ -174,6 +269,23 @@ TEST_P(Sampler, BiasSuppressionAndPenaltiesMatchTheReference) {
   });
 }
 
+TEST_P(Sampler, MasksMatchTheReference) {
+  const Token last = static_cast<Token>(logits.size()) - 1;
+  const Allows half = [](int position, Token token) { return random_bits(position, token) % 2 == 0; };
+  const Allows only_one = [=](int position, Token token) { return token == last - position; };
+  const Allows few = [](int position, Token token) { return token == 700 || (token == 8 && position % 2 == 0); };
+  expect_reference_draws(
+      {
+          {{.temperature = 0}},
+          {{.top_k = 3}},  // An unconstrained row among the others.
+          {{.temperature = 2, .top_k = 5, .penalties = {1.3F, 0.2F, 0.4F}}},
+          {{.top_p = 0.7F, .min_p = 0.1F}},
+          {.distribution = {.temperature = 50, .top_k = 9}, .biased = {{0, 100}}},
+          {.suppressed = {700}, .suppressed_until = 30},  // Where the mask leaves no other token, it is drawn.
+      },
+      {half, nullptr, half, half, only_one, few});
+}
+
 TEST_P(Sampler, DrawsDependOnNeitherTheBatchNorPreemption) {
   const Sampling sampling{{.top_k = 10, .penalties = {1.2F, 0.5F, 0.4F}, .seed = 11}};
   const std::vector<Token> alone = draw({sampling}, 10).front();
@@ -192,30 +304,33 @@ TEST_P(Sampler, FrequenciesPassAChiSquareTest) {
   for (const Distribution& distribution : {Distribution{}, {.temperature = 2, .top_k = 40, .top_p = 0.9F}}) {
     std::vector<Sampling> settings(kLanes, {distribution});
     for (int lane = 0; lane < kLanes; ++lane) settings[lane].distribution.seed = lane;
-    const int steps = is_large() ? 12 : 200;
-    std::map<Token, int> counts;
-    for (const std::vector<Token>& tokens : draw(settings, steps)) {
-      for (const Token token : tokens) ++counts[token];
+    std::vector<Token> draws;
+    for (const std::vector<Token>& tokens : draw(settings, is_large() ? 12 : 200)) {
+      draws.insert(draws.end(), tokens.begin(), tokens.end());
     }
-
-    // Tokens are pooled, in order, into bins that expect at least ten draws.
-    const std::vector<Candidate> candidates = candidates_for(logits, {distribution}, prompt, {});
-    const double draws_per_weight = kLanes * steps / total_weight(candidates);
-    double statistic = 0;
-    double expected = 0;
-    int observed = 0;
-    int bins = 0;
-    for (const Candidate& candidate : candidates) {
-      expected += draws_per_weight * std::exp(candidate.logit);
-      if (const auto count = counts.extract(candidate.token)) observed += count.mapped();
-      if (expected < 10) continue;
-      statistic += (observed - expected) * (observed - expected) / expected;
-      expected = observed = 0;
-      ++bins;
-    }
-    EXPECT_TRUE(counts.empty()) << "a token that was cut has been drawn";
-    EXPECT_LT(statistic, bins + 4 * std::sqrt(2.0 * bins)) << bins << " bins";
+    EXPECT_LT(misfit(draws, candidates_for(logits, {distribution}, prompt, {})), kMostMisfit);
   }
+}
+
+using SampledDrafts = Sampler;
+
+TEST_P(SampledDrafts, GuessesLeaveTheDistributionAsItIs) {
+  // The guess is of likely tokens. It must name the anchor, so the step in flight has to land first.
+  expect_target_distribution([&](Row& row) {
+    if (row.phase == Phase::kPrefill) return;
+    const Sequence& sequence = (*rig)[index_of(row.lane)];
+    rig->drain();
+    row.position = sequence.position - row.token_count();
+    row.guess = {.position = row.position, .count = 4, .tokens = {sequence.scores.back().token, 700, 0, 700}};
+  });
+}
+
+TEST_P(SampledDrafts, ProposalsLeaveTheDistributionAsItIs) {
+  std::vector<float> drafter_logits = logits;
+  drafter_logits[700] += 3;
+  drafter_logits[0] -= 3;
+  make_rig(drafter_logits);
+  expect_target_distribution([](Row& row) { row.proposes = 3; });
 }
 
 TEST_P(Sampler, LogprobsAreOfTheRawDistribution) {
@@ -249,6 +364,8 @@ using ::testing::Combine;
 using ::testing::Values;
 INSTANTIATE_TEST_SUITE_P(Cpu, Sampler, Combine(Values(Device::kCpu), Values(1003, 163'840)), name_of);
 INSTANTIATE_TEST_SUITE_P(Cuda, Sampler, Combine(Values(Device::kCuda), Values(1003, 163'840)), name_of);
+INSTANTIATE_TEST_SUITE_P(Cpu, SampledDrafts, Combine(Values(Device::kCpu), Values(1003)), name_of);
+INSTANTIATE_TEST_SUITE_P(Cuda, SampledDrafts, Combine(Values(Device::kCuda), Values(1003)), name_of);
 
 }  // namespace
 }  // namespace headrace::testing

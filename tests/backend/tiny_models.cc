@@ -261,6 +261,103 @@ std::vector<Block> blocks_of(Family family, Builder& make) {
   broken_invariant("a family has no blocks");
 }
 
+// Two thirds of the vocabulary.
+std::vector<Token> reduced_vocabulary() {
+  std::vector<Token> tokens;
+  for (Token token = 0; token < kTinyVocabulary; ++token) {
+    if (token % 3 != 1) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+// As EAGLE-3 has it: without a norm, and with inputs of twice the width.
+void read_joint_input(RmsNorm& norm, std::initializer_list<Weight*> inputs) {
+  norm = {};
+  for (Weight* weight : inputs) {
+    weight->cols *= 2;
+    std::get<RandomValues>(weight->values).spread /= std::sqrt(2.0F);
+  }
+}
+
+ChainDrafter chain_of(DrafterKind kind, int hidden, Builder& make) {
+  ChainDrafter chain{.embedding_norm = make.norm(hidden),
+                     .feature_norm = make.norm(hidden),
+                     .starts_from_normed_feature = kind == DrafterKind::kEagle,
+                     .mlp = make.feed_forward(256),
+                     .feeds_back_normed = kind == DrafterKind::kMtp || kind == DrafterKind::kLatentEagle};
+  if (kind == DrafterKind::kMtp || kind == DrafterKind::kLatentMtp) chain.join = make.matrix(hidden, 2 * hidden);
+  if (kind == DrafterKind::kMtp) {
+    chain.attention = make.gated_attention(8, 2, 256);
+    chain.mlp = make.softmax_experts(8, 2, 128);
+  } else if (kind == DrafterKind::kLatentMtp) {
+    chain.attention = make.rotary_latent_attention(4);
+    chain.mlp = make.grouped_experts(8, 2, 128);
+  } else if (kind == DrafterKind::kEagle) {
+    auto& block = chain.attention.emplace<GroupedAttention>(make.grouped_attention(4, 2, 64, false));
+    read_joint_input(block.norm, {&block.query, &block.key, &block.value});
+  } else {
+    auto& block = chain.attention.emplace<LatentAttention>(make.rotary_latent_attention(4));
+    read_joint_input(block.norm, {&block.query_latent->down, &block.compress});
+  }
+  return chain;
+}
+
+BlockDrafter block_of(DrafterKind kind, int hidden, int head_rows, Builder& make) {
+  constexpr int kRank = 64;
+  BlockDrafter block{.context_norm = make.norm(hidden),
+                     .block_size = kind == DrafterKind::kDflash ? BlockDrafter::kMaxBlockSize : kMaxDrafts,
+                     .mask_token = kTinyVocabulary - 2,
+                     .anchor_drafts = kind != DrafterKind::kDflash};
+  for (int layer = 0; layer < 2; ++layer) {
+    const AttentionBlock attention = kind == DrafterKind::kLatentDspark
+                                         ? AttentionBlock(make.rotary_latent_attention(4))
+                                         : make.grouped_attention(4, 1, 128, true);
+    block.layers.push_back({.attention = attention, .mlp = make.feed_forward(256)});
+  }
+  if (kind == DrafterKind::kDflash) return block;
+
+  const bool is_gated = kind == DrafterKind::kDspark;
+  block.markov = {make.unquantized(kTinyVocabulary, kRank, 8), make.unquantized(head_rows, kRank)};
+  block.confidence = {make.vector(hidden + (is_gated ? kRank : 0), 0, 0.1F), make.vector(1, 1, 0), is_gated};
+  if (!is_gated) return block;
+  block.markov->gate = make.unquantized(kRank, hidden + kRank);
+  block.markov->gate_bias = make.vector(kRank, 0, 1);
+  block.layers[0].causal = true;
+  block.layers[0].window = 37;
+  block.layers[1].window = 5;  // Less than the block.
+  return block;
+}
+
+Drafter drafter_of(DrafterKind kind, const Model& target, Builder& make) {
+  using enum DrafterKind;
+  const int hidden = target.hidden_size;
+  const int end = static_cast<int>(target.blocks.size());
+  Drafter drafter{.embedding = target.embedding,
+                  .logits = {make.norm(hidden), target.logits.head},
+                  .max_drafts = kind < kDflash ? 3 : kMaxDrafts};
+  if (kind == kEagle || kind == kLatentDspark) drafter.head_tokens = reduced_vocabulary();
+  if (kind == kLatentMtp || !drafter.head_tokens.empty()) {
+    const int rows = kind == kLatentMtp ? kTinyVocabulary : static_cast<int>(drafter.head_tokens.size());
+    drafter.embedding = {make.unquantized(kTinyVocabulary, hidden, 16)};
+    drafter.logits.head = make.unquantized(rows, hidden, 2);
+  }
+
+  Features& features = drafter.features;
+  features.taps = kind <= kLatentMtp ? std::vector{end} : std::vector{0, 2, end};
+  features.taps_mixes = kind == kLatentDspark;
+  if (kind > kLatentMtp) features.fuse = make.matrix(hidden, 3 * hidden);
+  if (kind == kMtp) features.tap_norms = {target.logits.norm};
+  if (kind == kLatentEagle) features.tap_norms = {make.norm(hidden), make.norm(hidden), make.norm(hidden)};
+  if (kind == kEagle) features.joint_norm = make.norm(3 * hidden);
+
+  if (kind < kDflash) {
+    drafter.body = chain_of(kind, hidden, make);
+  } else {
+    drafter.body = block_of(kind, hidden, drafter.logits.head.rows, make);
+  }
+  return drafter;
+}
+
 template <typename T>
 StoredValues stored(DType dtype, const std::vector<T>& values) {
   return {dtype, reinterpret_cast<const std::byte*>(values.data())};
@@ -268,7 +365,7 @@ StoredValues stored(DType dtype, const std::vector<T>& values) {
 
 }  // namespace
 
-Model tiny_model(Family family, WeightFormat format) {
+Model tiny_model(Family family, WeightFormat format, std::optional<DrafterKind> drafter) {
   const int hidden = family == Family::kDense ? 192 : 256;
   Builder make(hidden, format);
   Model model{.hidden_size = hidden,
@@ -279,6 +376,7 @@ Model tiny_model(Family family, WeightFormat format) {
               .logits = {make.norm(hidden), make.unquantized(kTinyVocabulary, hidden, 2)}};
   model.blocks = blocks_of(family, make);
   if (family == Family::kKimiK3) model.mixes = make.mixes(static_cast<int>(model.blocks.size()));
+  if (drafter) model.drafter = drafter_of(*drafter, model, make);
   return model;
 }
 
@@ -338,17 +436,22 @@ std::vector<float> spoil_embedding(Model& model, Token token) {
 }
 
 // The blocks add nothing to a stream of ones, and each row of the head is a logit in two BF16 parts, then zeros.
-ConstantModel::ConstantModel(std::span<const float> logits) {
+ConstantModel::ConstantModel(std::span<const float> logits, std::span<const float> drafter_logits) {
   constexpr int kHidden = 128;
   const int vocabulary = static_cast<int>(logits.size());
-  head_.resize(logits.size() * kHidden);
-  for (int token = 0; token < vocabulary; ++token) {
-    const float coarse = std::trunc(logits[token] * 16) / 16;
-    head_[token * kHidden] = std::bit_cast<uint32_t>(coarse) >> 16;
-    head_[token * kHidden + 1] = std::bit_cast<uint32_t>(logits[token] - coarse) >> 16;
-  }
-
   Builder make(kHidden, WeightFormat::kBFloat16);
+  const auto logits_of = [&](std::span<const float> values, std::vector<uint16_t>& head) {
+    head.resize(values.size() * kHidden);
+    for (int token = 0; token < vocabulary; ++token) {
+      const float coarse = std::trunc(values[token] * 16) / 16;
+      head[token * kHidden] = std::bit_cast<uint32_t>(coarse) >> 16;
+      head[token * kHidden + 1] = std::bit_cast<uint32_t>(values[token] - coarse) >> 16;
+    }
+    Logits result{{make.vector(kHidden, 1, 0), 1e-12F}, make.matrix(vocabulary, kHidden)};
+    result.head.values = stored(DType::kBFloat16, head);
+    return result;
+  };
+
   GroupedAttention attention = make.grouped_attention(2, 1, 64, false);
   attention.output = make.matrix(kHidden, attention.output.cols, 0);
   FeedForward feed_forward = make.feed_forward(128);
@@ -358,8 +461,19 @@ ConstantModel::ConstantModel(std::span<const float> logits) {
             .max_positions = kTinyPositions,
             .embedding = {make.weight(vocabulary, kHidden, WeightFormat::kBFloat16, 1, 0)},
             .blocks = {attention, feed_forward},
-            .logits = {{make.vector(kHidden, 1, 0), 1e-12F}, make.matrix(vocabulary, kHidden)}};
-  model_.logits.head.values = stored(DType::kBFloat16, head_);
+            .logits = logits_of(logits, head_)};
+  if (drafter_logits.empty()) return;
+
+  ChainDrafter chain{.embedding_norm = make.norm(kHidden),
+                     .feature_norm = make.norm(kHidden),
+                     .join = make.weight(kHidden, 2 * kHidden, WeightFormat::kBFloat16, 0.125F, 0),
+                     .attention = attention,
+                     .mlp = feed_forward};
+  model_.drafter = {.features = {.taps = {2}},
+                    .embedding = model_.embedding,
+                    .body = chain,
+                    .logits = logits_of(drafter_logits, drafter_head_),
+                    .max_drafts = 3};
 }
 
 std::vector<Token> random_tokens(int count, uint64_t seed, int vocabulary) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -20,12 +21,22 @@ enum class Family : uint8_t {
   kLlama4,  // Chunked attention, a query temperature without rotary positions, and experts that scale their input.
 };
 
+enum class DrafterKind : uint8_t {
+  kMtp,           // As Qwen3.5's: gated attention and experts, on the target's final norm, embedding and head.
+  kLatentMtp,     // As DeepSeek-V3's, with latent attention and a head of its own.
+  kEagle,         // EAGLE-3 with a reduced vocabulary, and a norm before the fusion and the residual.
+  kLatentEagle,   // EAGLE-3.1 with latent attention, a norm for each tap, and normed feedback.
+  kDflash,        // Two layers that see a whole block of 16.
+  kDspark,        // A causal layer and a full one, both with windows; a gated Markov head, and confidence.
+  kLatentDspark,  // Latent attention, taps on the mixes, a reduced vocabulary, and plainer heads.
+};
+
 inline constexpr int kTinyVocabulary = 320;
 inline constexpr int kTinyPositions = 320;
 
 // A family's weights have the same values before rounding in each format. With kFloat32 its activations are fp32 too.
 // As in published models, kFp8Channel, kInt4 and kMxfp4 are for the routed experts, and the rest is then BF16.
-Model tiny_model(Family family, WeightFormat format);
+Model tiny_model(Family family, WeightFormat format, std::optional<DrafterKind> drafter = {});
 
 std::vector<Experts*> expert_blocks(Model& model);
 
@@ -50,14 +61,15 @@ class StoredScales {
 [[nodiscard]] std::vector<float> spoil_embedding(Model& model, Token token);
 
 // A model that gives the same logits at every position. They are exact if each is a multiple of 2^-11 below 16.
+// So does its drafter, if it is given logits for one.
 class ConstantModel {
  public:
-  explicit ConstantModel(std::span<const float> logits);
+  explicit ConstantModel(std::span<const float> logits, std::span<const float> drafter_logits = {});
 
   const Model& model() const { return model_; }
 
  private:
-  std::vector<uint16_t> head_;
+  std::vector<uint16_t> head_, drafter_head_;
   Model model_;
 };
 
