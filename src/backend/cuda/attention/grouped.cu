@@ -208,7 +208,7 @@ void attend_split(const GroupedAttentionArgs& args, const Batch& batch, const At
                             .is_live = split.is_live},
                            stream);
   launch_decode(CachedHeads<kSize>(args), queries, Sight(batch, args.cache.chunked, mask), split, args.scale, stream);
-  merge_parts(split, batch, args.gates, args.out, stream);
+  merge_parts(split, batch, {args.out, args.gates}, stream);
 }
 
 template <int kSize>

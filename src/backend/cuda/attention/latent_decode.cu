@@ -182,6 +182,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int block = static_cast<int>(blockIdx.x);
   const int absorbing_blocks = args.heads * kBlocksPerHead;
   if (block < absorbing_blocks) {
+    if (is_spare(batch, static_cast<int>(blockIdx.y) * kMmaRows)) return;
     absorb<kRotates>(args, batch, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
     return;
   }
@@ -207,6 +208,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   constexpr int kRowPieces = kHeadSize / kBlocksPerHead / kPieceValues;
   __shared__ Floats quarters[kQuarters][kMmaRows][kRowPieces];
   let_next_kernel_start();
+  if (is_spare(batch, static_cast<int>(blockIdx.y) * kMmaRows)) return;
   const int head = static_cast<int>(blockIdx.x / kBlocksPerHead);
   const int block_output = static_cast<int>(blockIdx.x % kBlocksPerHead) * kRowPieces * kPieceValues;
   const int warp_output = warp_index() / kQuarters * WarpWeights::kOutputs;
@@ -306,7 +308,7 @@ void attend_absorbed(const LatentAttentionArgs& args, const Batch& batch, const 
          {product_grid(args.heads, tokens, ceil_div(batch.grid_tokens(), kWarps)), kThreads}, stream, args, batch,
          latents, split);
   launch_decode(cache, latents.data, Sight(batch, /*chunked=*/false, mask), split, args.scale, stream);
-  merge_parts(split, batch, {}, latents, stream);
+  merge_parts(split, batch, {.out = latents, .starts_at_span = true}, stream);
   launch(args.gates.data != nullptr ? expand_kernel<true> : expand_kernel<false>,
          {product_grid(args.heads, tokens, 0), kThreads}, stream, args, batch, latents, split.is_live);
 }

@@ -89,6 +89,12 @@ __device__ inline TokenSpan span_of(const Batch& batch) {
   return {first, end - first};
 }
 
+// Whether a block that starts at the span's token number `index` had better leave at once. Those that likely have work
+// do not lose time by looking. A whole warp calls it.
+__device__ inline bool is_spare(const Batch& batch, int index) {
+  return index >= batch.rows.count && index >= span_of(batch).count;
+}
+
 // Finds the span's token number `index`. If it is dead, the place's row is the number of rows. The search starts where
 // rows of equal length would have it. A whole warp calls it with the same arguments.
 __device__ inline Place find_token(const Rows& rows, TokenSpan span, int index) {

@@ -60,9 +60,11 @@ struct Sum {
 // The grid runs over tokens and their output. Four neighbouring pieces of it are merged by 2^log_ways quads of a warp,
 // each of which takes some of the parts. A chain of latencies, so nothing after the wait divides.
 __global__ void __launch_bounds__(kThreads, 4)
-    merge_kernel(const Split split, const PerToken<const bf16> gates, const PerToken<bf16> out, int log_ways,
-                 int log_value_size) {
+    merge_kernel(const Split split, const Batch batch, const Merged to, int log_ways, int log_value_size) {
   let_next_kernel_start();
+  int index = static_cast<int>(blockIdx.x);
+  if (is_spare(batch, index)) return;
+  const auto& [out, gates, starts_at_span] = to;
   const int ways = 1 << log_ways;
   const int quad = static_cast<int>((blockIdx.y * kThreads + threadIdx.x) / kQuad);
   const int way = quad & (ways - 1);
@@ -74,14 +76,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   wait_for_earlier_kernels();
 
   const TokenSpan span = *split.span;
-  int index = static_cast<int>(blockIdx.x);
   do {  // The first loads need not wait for the span.
     const int query = first_query + index * split.group;
     Parts parts = split.parts[query];
     const bool is_live = split.is_live[index] && index < span.count && exists;
     if (!is_live) parts.count = 0;
     const bool stores = is_live && way == 0;
-    const int token = span.first + index;
+    const int token = (starts_at_span ? 0 : span.first) + index;
     const uint4 gate = stores && gates.data != nullptr ? load_piece(gates[token] + column) : uint4{};
     Sum sum;
     sum.add(split, query, parts, way, ways, column & (split.value_size - 1));
@@ -103,15 +104,14 @@ size_t spacing_bytes(dim3 grid) {
 
 }  // namespace
 
-void merge_parts(const Split& split, const Batch& batch, PerToken<const bf16> gates, PerToken<bf16> out,
-                 cudaStream_t stream) {
+void merge_parts(const Split& split, const Batch& batch, const Merged& to, cudaStream_t stream) {
   constexpr unsigned kRowsThatFillTheDevice = 16;  // Fewer rows have more parts each, and leave room for more ways.
   constexpr int kTilesLikeARow = 4;
   const unsigned rows = std::max(batch.rows.count, split.query_tiles(split.tokens) / kTilesLikeARow);
   const unsigned ways = std::clamp(kRowsThatFillTheDevice / std::bit_ceil(rows), 1U, kMostWays);
   const int threads = round_up<int>(split.kv_heads * split.group * split.value_size / kPieceValues * ways, kWarpSize);
   const dim3 grid(batch.grid_tokens(), ceil_div(threads, kThreads));
-  launch(merge_kernel, {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, gates, out,
+  launch(merge_kernel, {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, batch, to,
          std::countr_zero(ways), std::countr_zero<unsigned>(split.value_size));
 }
 

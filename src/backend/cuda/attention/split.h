@@ -56,9 +56,14 @@ struct Split {
   HEADRACE_PORTABLE int block_result(int block) const { return queries() + block * kTileQueries; }
 };
 
-// Merges the parts of each live token, in a fixed order, into [heads][value_size]. If `gates` has data, its sigmoid
-// multiplies the result.
-void merge_parts(const Split& split, const Batch& batch, PerToken<const bf16> gates, PerToken<bf16> out,
-                 cudaStream_t stream);
+// Where merged tokens go, as [heads][value_size].
+struct Merged {
+  PerToken<bf16> out;
+  PerToken<const bf16> gates;   // If it has data, its sigmoid multiplies the result.
+  bool starts_at_span = false;  // Otherwise the arrays start at the step's first token.
+};
+
+// Merges the parts of each live token, in a fixed order.
+void merge_parts(const Split& split, const Batch& batch, const Merged& to, cudaStream_t stream);
 
 }  // namespace headrace::cuda::attention
