@@ -3,7 +3,7 @@ headrace_library(bench
   PUBLIC headrace_server
   PRIVATE Boost::headers)
 
-add_executable(headrace main.cc serve.cc)
+add_executable(headrace draft_log.cc main.cc serve.cc)
 target_link_libraries(headrace PRIVATE headrace_bench headrace_server CLI11::CLI11 spdlog::spdlog)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS HEADRACE_VERSION="${PROJECT_VERSION}")
 install(TARGETS headrace)

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <random>
@@ -80,6 +81,8 @@ class Bench {
  private:
   const Capacity& capacity() { return server_.engine().capacity(); }
 
+  int max_drafts() { return server_.engine().speculation().max_drafts; }
+
   void show(const std::string& line) const {
     if (options_.json) return;
     fmt::print("{}", line);
@@ -101,7 +104,8 @@ class Bench {
   // The first streams decode while the last prompts are read, so they get room for those steps too.
   int max_tokens(int streams, int prompt_length) {
     const auto prefill_steps = ceil_div<int64_t>(int64_t{streams} * prompt_length, step_tokens_ - streams + 1);
-    const int64_t wanted = options_.output_length + kTokensOutsideWindow + 2 * (prefill_steps + streams);
+    const int64_t wanted =
+        options_.output_length + kTokensOutsideWindow + 2 * (prefill_steps + streams) * (1 + max_drafts());
     return static_cast<int>(std::min<int64_t>(wanted, capacity().max_model_len - prompt_length));
   }
 
@@ -129,23 +133,29 @@ class Bench {
                       "or give them more room with --max-model-len and --gpu-memory-utilization",
                       streams));
     }
-    const std::optional<ExpertSpread> experts = expert_spread(streams, *at_opening, at_closing);
+    const auto rows = static_cast<double>(streams * (at_closing.steps - at_opening->steps));
+    const double tokens_per_step =
+        1 + static_cast<double>(at_closing.drafts.accepted - at_opening->drafts.accepted) / rows;
+    const double drafts = static_cast<double>(at_closing.drafts.verified - at_opening->drafts.verified) / rows;
+    const std::optional<ExpertSpread> experts =
+        expert_spread(static_cast<int>(std::lround(streams * (1 + drafts))), *at_opening, at_closing);
     const double bytes =
         decode_bytes(server_.model(), streams, prompt_length + static_cast<int>(window.mean_generated()),
                      experts ? experts->observed : 0);
     return {.streams = streams,
             .prompt_tokens = prompt_length,
             .tokens_per_second = *rate,
-            .limit_tokens_per_second = streams * limits_.read_bytes_per_second / bytes,
+            .limit_tokens_per_second = streams * tokens_per_step * limits_.read_bytes_per_second / bytes,
+            .tokens_per_step = max_drafts() > 0 ? std::optional(tokens_per_step) : std::nullopt,
             .experts = experts};
   }
 
-  std::optional<ExpertSpread> expert_spread(int streams, const EngineStats& from, const EngineStats& to) const {
+  std::optional<ExpertSpread> expert_spread(int tokens, const EngineStats& from, const EngineStats& to) const {
     const int64_t layer_steps = count_expert_blocks(server_.model()) * (to.decode_steps - from.decode_steps);
     if (layer_steps == 0) return std::nullopt;
     const int64_t experts = to.decode_distinct_experts - from.decode_distinct_experts;
     return ExpertSpread{.observed = static_cast<double>(experts) / static_cast<double>(layer_steps),
-                        .uniform = expected_distinct_experts(server_.model(), streams)};
+                        .uniform = expected_distinct_experts(server_.model(), tokens)};
   }
 
   // Hanging up cancels the streams, which takes the engine a step or two.

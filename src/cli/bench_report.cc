@@ -29,11 +29,14 @@ std::string table_heading(const BenchReport& report) {
 }
 
 std::string table_row(const DecodeResult& result) {
-  return columns(
+  const std::string row = columns(
       fmt::format("{} stream{}, prompt {}", result.streams, result.streams == 1 ? "" : "s", result.prompt_tokens),
       rate(result.tokens_per_second), rate(result.limit_tokens_per_second),
       percent(result.tokens_per_second / result.limit_tokens_per_second),
       result.experts ? fmt::format("{:.1f} ({:.1f})", result.experts->observed, result.experts->uniform) : "");
+  if (!result.tokens_per_step) return row;
+  return row + fmt::format("  {:.2f} tokens for a stream in a step of {:.2f} ms\n", *result.tokens_per_step,
+                           1e3 * *result.tokens_per_step * result.streams / result.tokens_per_second);
 }
 
 std::string table_row(const FirstTokenResult& result) {
@@ -53,6 +56,7 @@ std::string as_json(const BenchReport& report) {
                               {"prompt_tokens", result.prompt_tokens},
                               {"tokens_per_second", result.tokens_per_second},
                               {"limit_tokens_per_second", result.limit_tokens_per_second},
+                              {"tokens_per_step", result.tokens_per_step.value_or(1)},
                               {"distinct_experts", result.experts ? Json(result.experts->observed) : Json()},
                               {"uniform_distinct_experts", result.experts ? Json(result.experts->uniform) : Json()}});
   }

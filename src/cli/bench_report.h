@@ -17,7 +17,8 @@ struct DecodeResult {
   int prompt_tokens = 0;
   double tokens_per_second = 0;
   double limit_tokens_per_second = 0;
-  std::optional<ExpertSpread> experts;  // Absent for a dense model.
+  std::optional<double> tokens_per_step;  // Of a stream. Absent without drafts.
+  std::optional<ExpertSpread> experts;    // Absent for a dense model.
 };
 
 struct FirstTokenResult {

@@ -18,6 +18,7 @@
 
 #include "cli/bench.h"
 #include "cli/serve.h"
+#include "core/error.h"
 #include "server/server.h"
 
 namespace headrace {
@@ -93,6 +94,18 @@ void add_capacity_flags(CLI::App& command, BackendOptions& options) {
   command.add_flag("--enforce-eager,!--no-enforce-eager", options.enforce_eager, "Launch kernels without CUDA graphs");
 }
 
+void add_speculation_flag(CLI::App& command, SpeculativeConfig& config) {
+  const auto set_config = [&config](const std::string& text) {
+    try {
+      config = parse_speculative_config(text);
+    } catch (const SetupError& error) {
+      throw CLI::ValidationError(error.what());
+    }
+  };
+  command.add_option_function<std::string>("--speculative-config", set_config, R"(Drafts, such as {"method": "mtp"})")
+      ->type_name("JSON");
+}
+
 // The flags of every command that loads a model.
 void add_model_flags(CLI::App& command, ServerOptions& options) {
   command.add_option("MODEL,--model", options.model, "A folder or a Hugging Face id")->required();
@@ -108,6 +121,7 @@ void add_model_flags(CLI::App& command, ServerOptions& options) {
              "dummy makes random weights from config.json alone (auto)");
   command.add_flag("--trust-remote-code", "Accepted; a checkpoint's code is never run");
   add_capacity_flags(command, options.backend);
+  add_speculation_flag(command, options.speculation);
 
   CLI::Option* skip =
       command.add_flag("--skip-tokenizer-init", options.skip_tokenizer_init, "Take and give token ids only");
@@ -212,6 +226,8 @@ int run(int count, char** values) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : kUsageError;
   }
   if (serve->parsed()) return run_serve(options);
+  // Replies to random prompts tend to repeat themselves, which would flatter the drafts that are on by default.
+  if (bench->parsed() && bench->count("--speculative-config") == 0) options.speculation.enabled = false;
   if (bench->parsed()) return run_bench(options, bench_options);
   fmt::print(stderr, "{}", app.help());
   return kUsageError;

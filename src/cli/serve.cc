@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <thread>
 
+#include "cli/draft_log.h"
+
 namespace headrace {
 namespace {
 
@@ -31,13 +33,17 @@ int run_serve(const ServerOptions& options) {
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   spdlog::info("Ready in {:.1f} s, at http://{}", elapsed.count(), server.address());
 
+  DraftLog draft_log;
   while (serving) {
-    if (server.engine().stats().failed) {
+    const EngineStats stats = server.engine().stats();
+    draft_log.update(stats.drafts);
+    if (stats.failed) {
       spdlog::error("Stopping, because the engine has failed");
       return EXIT_FAILURE;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
+  draft_log.flush(server.engine().stats().drafts);
   spdlog::info("Stopping");
   return EXIT_SUCCESS;
 }

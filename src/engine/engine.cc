@@ -13,17 +13,19 @@
 #include <utility>
 
 #include "engine/pipeline.h"
+#include "engine/speculator.h"
 
 namespace headrace {
 
 // Other threads leave their wishes in a mailbox, which the engine's thread empties between steps.
 class Engine::Loop {
  public:
-  Loop(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener)
+  Loop(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
+       const Speculation& speculation)
       : backend_(std::move(backend)),
         capacity_(backend_->capacity()),
         listener_(std::move(listener)),
-        pipeline_(*backend_, options),
+        pipeline_(*backend_, options, speculation.max_drafts > 0 ? std::make_unique<Speculator>(speculation) : nullptr),
         thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
   SequenceId submit(Generation generation) {
@@ -143,8 +145,10 @@ class Engine::Loop {
   std::jthread thread_;  // Last, so that it starts after the rest exists and is joined before the rest is destroyed.
 };
 
-Engine::Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener)
-    : loop_(std::make_unique<Loop>(std::move(backend), options, std::move(listener))) {}
+Engine::Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
+               const Speculation& speculation)
+    : speculation_(speculation),
+      loop_(std::make_unique<Loop>(std::move(backend), options, std::move(listener), speculation)) {}
 
 Engine::~Engine() = default;
 

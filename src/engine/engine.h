@@ -13,6 +13,7 @@
 #include "blocks/model.h"
 #include "core/constraint.h"
 #include "core/ids.h"
+#include "engine/speculation.h"
 
 namespace headrace {
 
@@ -73,7 +74,8 @@ class Engine {
   using Listener = std::function<void(std::vector<Progress>)>;
 
   // `options` are those that `backend` was made with.
-  Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener);
+  Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
+         const Speculation& speculation = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -84,6 +86,7 @@ class Engine {
   void cancel(SequenceId sequence);
 
   const Capacity& capacity() const;
+  const Speculation& speculation() const { return speculation_; }
   EngineStats stats() const;
 
   // Runs Backend::measure_limits between two steps.
@@ -91,6 +94,7 @@ class Engine {
 
  private:
   class Loop;
+  Speculation speculation_;
   std::unique_ptr<Loop> loop_;
 };
 

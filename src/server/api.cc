@@ -26,7 +26,7 @@ Api::Api(const ServedModel& model, Engine& engine, HttpServer& http)
     : model_(model),
       engine_(engine),
       http_(http),
-      metrics_(model.names.front(), engine.capacity()),
+      metrics_(model.names.front(), engine.capacity(), engine.speculation().max_drafts),
       dispatcher_(engine, http, metrics_, model.tokenizer),
       routes_(make_routes()) {}
 

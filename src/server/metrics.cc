@@ -7,6 +7,7 @@
 #include <prometheus/text_serializer.h>
 
 #include <utility>
+#include <vector>
 
 namespace headrace {
 namespace {
@@ -45,15 +46,22 @@ Buckets length_buckets(int longest) {
 
 double seconds(std::chrono::steady_clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
+void raise_to(Counter& counter, int64_t total) { counter.Increment(static_cast<double>(total) - counter.Value()); }
+
 }  // namespace
 
 struct Metrics::Series {
-  Series(const std::string& model_name, Capacity device_capacity)
+  Series(const std::string& model_name, Capacity device_capacity, int max_drafts)
       : labels{{"model_name", model_name}, {"engine", "0"}}, capacity(std::move(device_capacity)) {
     gauge("cache_config_info", "The size of the cache.",
           {{"block_size", std::to_string(capacity.layout.page_tokens)},
            {"num_gpu_blocks", std::to_string(capacity.pages)}})
         .Set(1);
+    for (int place = 0; place < max_drafts; ++place) {
+      accepted_at.push_back(&counter("spec_decode_num_accepted_tokens_per_pos_total",
+                                     "Drafts accepted, by their place in a round.",
+                                     {{"position", std::to_string(place)}}));
+    }
   }
 
   Gauge& gauge(const std::string& name, const std::string& help, const Labels& more = {}) {
@@ -87,6 +95,10 @@ struct Metrics::Series {
   Counter& preemptions = counter("num_preemptions_total", "Requests put back in the queue for lack of cache.");
   Counter& prompt_tokens = counter("prompt_tokens_total", "Prompt tokens processed.");
   Counter& generation_tokens = counter("generation_tokens_total", "Tokens generated for clients.");
+  Counter& draft_rounds = counter("spec_decode_num_drafts_total", "Rounds in which a request had drafts verified.");
+  Counter& drafts = counter("spec_decode_num_draft_tokens_total", "Drafts verified.");
+  Counter& accepted = counter("spec_decode_num_accepted_tokens_total", "Drafts accepted.");
+  std::vector<Counter*> accepted_at;
   Counter& stopped = finished("stop");
   Counter& reached_length = finished("length");
   Counter& aborted = finished("abort");
@@ -104,8 +116,8 @@ struct Metrics::Series {
       histogram("request_generation_tokens", "A request's generated tokens.", length_buckets(capacity.max_model_len));
 };
 
-Metrics::Metrics(const std::string& model_name, const Capacity& capacity)
-    : series_(std::make_unique<Series>(model_name, capacity)) {}
+Metrics::Metrics(const std::string& model_name, const Capacity& capacity, int max_drafts)
+    : series_(std::make_unique<Series>(model_name, capacity, max_drafts)) {}
 
 Metrics::~Metrics() = default;
 
@@ -138,7 +150,13 @@ std::string Metrics::scrape(const EngineStats& stats) {
   series_->running.Set(stats.running);
   series_->waiting.Set(stats.waiting);
   series_->cache_usage.Set(static_cast<double>(stats.pages_in_use) / series_->capacity.pages);
-  series_->preemptions.Increment(static_cast<double>(stats.preemptions) - series_->preemptions.Value());
+  raise_to(series_->preemptions, stats.preemptions);
+  raise_to(series_->draft_rounds, stats.drafts.rounds);
+  raise_to(series_->drafts, stats.drafts.verified);
+  raise_to(series_->accepted, stats.drafts.accepted);
+  for (size_t place = 0; place < series_->accepted_at.size(); ++place) {
+    raise_to(*series_->accepted_at[place], stats.drafts.accepted_at[place]);
+  }
   return prometheus::TextSerializer().Serialize(series_->registry.Collect());
 }
 

@@ -18,7 +18,7 @@ class Metrics {
     std::chrono::steady_clock::time_point arrival, first_token, last_token;
   };
 
-  Metrics(const std::string& model_name, const Capacity& capacity);
+  Metrics(const std::string& model_name, const Capacity& capacity, int max_drafts);
   Metrics(const Metrics&) = delete;
   Metrics& operator=(const Metrics&) = delete;
   ~Metrics();

@@ -123,7 +123,8 @@ struct Server::Parts {
     const Device device = resolve_device(options.device);
     model = load_model(folder, {.dtype = options.dtype ? *options.dtype : default_dtype(folder, device),
                                 .quantize_fp8 = options.quantize_fp8,
-                                .dummy_weights = options.dummy_weights});
+                                .dummy_weights = options.dummy_weights,
+                                .drafter = find_drafter(options.speculation, !options.dummy_weights)});
     served.defaults = load_generation_defaults(folder);
     validate_defaults(served);
     // A missing tokenizer has shown by now, and should not wait for the weights to be reported.
@@ -131,7 +132,7 @@ struct Server::Parts {
 
     spdlog::info("Loading {} in {}{}", options.model, model.dtype == DType::kFloat32 ? "float32" : "bfloat16",
                  options.quantize_fp8 ? " with FP8 weights" : "");
-    start_engine(device, options.backend);
+    start_engine(device, options.backend, plan_speculation(options.speculation, model));
     describe_model(options);
     log_memory(engine->capacity());
     http.start(api.emplace(served, *engine, http));
@@ -141,13 +142,15 @@ struct Server::Parts {
   Parts& operator=(const Parts&) = delete;
   ~Parts() { http.stop(); }
 
-  void start_engine(Device device, BackendOptions options) {
+  void start_engine(Device device, BackendOptions options, const Speculation& speculation) {
+    options.max_drafts = speculation.max_drafts;
     options.on_progress = [progress = std::make_shared<LoadingProgress>()](int64_t done, int64_t total) {
       progress->show(done, total);
     };
-    engine.emplace(make_backend(device, model, options), options, [this](std::vector<Progress> step) {
+    const auto deliver = [this](std::vector<Progress> step) {
       http.post([this, step = std::move(step)]() mutable { api->deliver(std::move(step)); });
-    });
+    };
+    engine.emplace(make_backend(device, model, options), options, deliver, speculation);
   }
 
   void describe_model(const ServerOptions& options) {

@@ -12,6 +12,7 @@
 #include "blocks/model.h"
 #include "core/dtype.h"
 #include "engine/engine.h"
+#include "server/speculative_config.h"
 #include "text/reply_format.h"
 
 namespace headrace {
@@ -24,6 +25,7 @@ struct ServerOptions {
   bool quantize_fp8 = false;
   bool dummy_weights = false;
   BackendOptions backend;
+  SpeculativeConfig speculation;
 
   bool skip_tokenizer_init = false;
   std::optional<std::string> tokenizer;  // A folder or a Hugging Face id, in place of the model's own.
