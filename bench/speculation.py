@@ -150,7 +150,10 @@ def main() -> None:
     options = parser.parse_intermixed_args()
 
     command = [options.binary, "serve", options.model, "--max-num-seqs", str(options.streams), *options.flags]
-    with serve(command, json.dumps({"method": "none"})) as plain, serve(command, options.speculative_config) as drafting:
+    with (
+        serve(command, json.dumps({"method": "none"})) as plain,
+        serve(command, options.speculative_config) as drafting,
+    ):
         for client in (plain, drafting):
             run(client, Workload(["Hello."], 1, 8, 0), repeat=0)
         print(f"{'':<6} {'plain':>8} {'drafts':>8}")

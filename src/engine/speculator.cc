@@ -112,7 +112,7 @@ void Speculator::wish_drafts(const Plan& plan, const Scheduler& scheduler, StepS
     if (speed >= best_speed) std::tie(best, best_speed) = std::pair(shape.drafts, speed);
   }
   for (const auto& [chance, index] : std::span(drafts).first(best)) ++wishes[index].drafts;
-  if (probing() && best > 0) next_probe_ = steps_ + kStepsBetweenProbes;
+  if (probing() && best > 0 && !awaits_proposals_) next_probe_ = steps_ + kStepsBetweenProbes;
 }
 
 void Speculator::launched(const Plan& plan) {
@@ -123,6 +123,7 @@ void Speculator::launched(const Plan& plan) {
     shape.drafts += row.drafts;
     shape.passes = std::max(shape.passes, passes(row.proposes));
   }
+  awaits_proposals_ = speculation_.max_proposed > 0 && shape.passes == 0;
   if (in_flight_.empty()) started_ = now_();
   in_flight_.push_back(shape.rows == std::ssize(plan.rows) ? std::optional(shape) : std::nullopt);
 }

@@ -12,7 +12,7 @@ inline constexpr size_t kMaxJsonValues = size_t{1} << 22;
 inline constexpr size_t kMaxMessages = size_t{1} << 16;  // Also of tools, and of one message's parts and calls.
 inline constexpr size_t kMaxStopStrings = 256;
 inline constexpr size_t kMaxStopStringBytes = 4096;
-inline constexpr size_t kMaxStopTokens = 128;
+inline constexpr size_t kMaxStopTokenIds = 128;
 inline constexpr size_t kMaxRequestIdBytes = 256;
 
 // Summed over a request's choices, of which it has `n` for each prompt.

@@ -84,8 +84,8 @@ void read_stops(const Field& body, const ServedModel& model, Request& request) {
   request.text.include_stop_str_in_output = body["include_stop_str_in_output"].flag(false);
   request.min_tokens = static_cast<int>(body["min_tokens"].integer(0, kMaxInt).value_or(0));
   request.stop_token_ids = body["stop_token_ids"].tokens(model.vocabulary_size);
-  if (request.stop_token_ids.size() > kMaxStopTokens) {
-    body["stop_token_ids"].refuse(fmt::format("must have at most {} items", kMaxStopTokens));
+  if (request.stop_token_ids.size() > kMaxStopTokenIds) {
+    body["stop_token_ids"].refuse(fmt::format("must have at most {} items", kMaxStopTokenIds));
   }
 }
 

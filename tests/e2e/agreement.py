@@ -44,7 +44,7 @@ def random_prompts(lengths, vocabulary, seed):
     return [generator.choices(range(vocabulary), k=length) for length in lengths]
 
 
-def trace(server, prompts, max_tokens, echo=True):
+def trace(server, prompts, max_tokens, echo=True, **sampling):
     """Samples a continuation of each prompt. They are sent as one batch, and so arrive together and in order."""
     reply = server.complete(
         prompts,
@@ -55,6 +55,7 @@ def trace(server, prompts, max_tokens, echo=True):
         ignore_eos=True,
         temperature=1,
         seed=sum(prompts[0]),
+        **sampling,
     )
     choices = sorted(reply["choices"], key=lambda choice: choice["index"])
     traces = [_read(prompt, choice["logprobs"], echo) for prompt, choice in zip(prompts, choices, strict=True)]

@@ -99,11 +99,12 @@ def test_logprobs_match_the_oracle(agreeable, case, device, precision):
     vocabulary = text_config(target_of(case))["vocab_size"]
     state_pages = sum(tensor.role == Role.DECAY_LOG_RATE for tensor in tensors_of(target_of(case)))
     pages = ("--num-gpu-blocks-override", SEATS * (state_pages + 1))
+    sampling = {"echo": False, "logit_bias": {"3": 12, "4": 10} if case in SUFFIX_TARGETS else {}}
     with serve(folder, device, precision, "--max-num-seqs", SEATS, *pages, *flag(config)) as server:
-        alone = trace(server, random_prompts([50], vocabulary, seed=2), max_tokens=60, echo=False)
+        alone = trace(server, random_prompts([50], vocabulary, seed=2), max_tokens=60, **sampling)
         assert drafts(server)[2] > 5
-        lengths = [page_tokens(server) - 12 - index for index in range(SEATS)] + [1, 2]
-        loaded = trace(server, random_prompts(lengths, vocabulary, seed=3), max_tokens=32, echo=False)
+        lengths = [page_tokens(server) - 30 - index for index in range(SEATS)] + [1, 2]
+        loaded = trace(server, random_prompts(lengths, vocabulary, seed=3), max_tokens=48, **sampling)
         assert server.metric("vllm:num_preemptions_total") > 0
         wait_until_idle(server)
     workloads = {"alone": alone, "under load": loaded}

@@ -159,11 +159,7 @@ constexpr Speculation kGuesses{.max_drafts = kMaxDrafts};
 constexpr Speculation kDrafter{.max_drafts = kMaxDrafts, .min_match = 4, .max_proposed = 3};
 
 double speedup(const Machine& machine, const Workload& workload, const Speculation& speculation) {
-  const double ratio = Simulation(machine, workload, {}).time() / Simulation(machine, workload, speculation).time();
-  if (getenv("SHOW"))
-    printf("%s streams %d breaks %.2f proposed %d adaptive %d: %.3f\n", machine.name.c_str(), workload.streams,
-           workload.breaks, speculation.max_proposed, speculation.adaptive, ratio);  // TMP
-  return ratio;
+  return Simulation(machine, workload, {}).time() / Simulation(machine, workload, speculation).time();
 }
 
 Speculation fixed(Speculation speculation) {
