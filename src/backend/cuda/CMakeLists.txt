@@ -8,8 +8,12 @@ add_subdirectory(narrow)
 add_subdirectory(wide)
 
 add_library(headrace_cuda MODULE
-  cuda_backend.cc device.cu forward.cc layers.cc residual_mix.cu scratch.cc step_buffer.cc step_kernels.cu
+  cuda_backend.cc device.cu device_model.cc forward.cc gather.cu memory_plan.cc pass.cc placer.cc program.cc
+  residual_mix.cu step_graphs.cc
+  drafter/drafting.cc drafter/markov.cu drafter/seats.cu
+  pages/page_copier.cu pages/spill_memory.cc
   sampler/lanes.cc sampler/sample.cu
+  step/lane_kernels.cu step/step_arrays.cc step/step_buffer.cc
   weights/convert.cu weights/weight_store.cc)
 target_link_libraries(headrace_cuda PRIVATE
   headrace_arena headrace_cuda_attention headrace_cuda_delta_rule headrace_cuda_narrow headrace_cuda_wide Threads::Threads)

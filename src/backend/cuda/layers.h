@@ -7,11 +7,7 @@
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/delta_rule/delta_rule.h"
-#include "backend/cuda/residual_mix.h"
 #include "backend/cuda/runtime/views.h"
-#include "backend/cuda/weights/weight_store.h"
-#include "blocks/cache_layout.h"
-#include "blocks/model.h"
 
 namespace headrace::cuda {
 
@@ -45,25 +41,14 @@ struct Mixer {
   std::optional<LowRankProjection> low_rank_input;
   std::variant<DeltaRuleArgs, LatentAttentionArgs, GroupedAttentionArgs> args;
   Matrix output;
+  // The channels of `inputs` that an attention block caches.
+  int first_cached = 0;
+  int end_cached = 0;
 };
 
 struct Layer {
   Norm norm;
   std::variant<Mixer, Mlp, ExpertWeights> body;
 };
-
-struct DeviceModel {
-  int hidden = 0;
-  int vocabulary = 0;
-  Matrix embedding;
-  std::vector<Layer> layers;
-  std::vector<MixSite> mixes;  // None, or one before each layer and one before the head.
-  Norm final_norm;
-  Matrix head;
-};
-
-// Places every weight in `store`, and ties the mixers to `memory`. Throws a SetupError for a block that the kernels
-// cannot run.
-DeviceModel place_model(const Model& model, const CacheLayout& layout, const MixerMemory& memory, WeightStore& store);
 
 }  // namespace headrace::cuda

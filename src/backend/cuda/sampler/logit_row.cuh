@@ -16,9 +16,10 @@ class LogitRow {
   static constexpr int kBlocks = 8;
   static constexpr int kWarps = 16;
   static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kWordBits = 32;
 
-  // The tokens that one block holds.
-  HEADRACE_PORTABLE static int slice_size(int vocabulary) { return round_up(ceil_div(vocabulary, kBlocks), 4); }
+  // The tokens that one block holds: whole words of a mask.
+  HEADRACE_PORTABLE static int slice_size(int vocabulary) { return round_up(ceil_div(vocabulary, kBlocks), kWordBits); }
 
   // `slice` is slice_size(vocabulary) floats of shared memory.
   __device__ LogitRow(float* slice, int vocabulary)
@@ -49,6 +50,19 @@ class LogitRow {
     for (int i = threadIdx.x; i < count; i += kThreads) {
       const auto [token, bias] = entry(i);
       if (token >= first_ && token < first_ + count_) atomicAdd(slice_ + (token - first_), bias);
+    }
+    __syncthreads();
+  }
+
+  // logit = -inf, for the tokens whose bit is clear. Lanes go through their words at different bits, and so banks.
+  __device__ void apply_mask(const uint32_t* mask) {
+    for (int word = threadIdx.x; word * kWordBits < count_; word += kThreads) {
+      const uint32_t bits = mask[first_ / kWordBits + word];
+#pragma unroll 8
+      for (int i = 0; i < kWordBits; ++i) {
+        const unsigned bit = (threadIdx.x + i) % kWordBits;
+        if ((bits >> bit & 1) == 0) slice_[word * kWordBits + bit] = -INFINITY;
+      }
     }
     __syncthreads();
   }

@@ -68,27 +68,47 @@ __device__ Candidate find_best(LogitRow& row) {
   return row.reduce([](Token token, float logit) { return Candidate(token, logit); });
 }
 
-// Applies the bias, suppression and penalties. Returns whether there were any.
-__device__ bool adjust(LogitRow& row, const Lanes& lanes, const SampleTask& task) {
-  const LaneSettings& settings = lanes.settings[index_of(task.lane)];
-  const int suppressed = task.position < settings.suppressed_until ? settings.suppressed_count : 0;
-  const Penalties penalties = settings.distribution.penalties;
-  if (settings.biased_count == 0 && suppressed == 0 && !penalties.any()) return false;
-
-  row.add_biases(settings.biased_count, [&](int i) { return settings.biased[i]; });
-  row.add_biases(suppressed, [&](int i) { return BiasedToken{settings.suppressed[i], -INFINITY}; });
-  if (penalties.any()) {
-    const uint32_t* occurrences = lanes.occurrences_of(task.lane);
-    row.transform([&](Token token, float logit) {
-      const uint32_t seen = occurrences[token];
-      return penalties.apply(logit, (seen & Lanes::kInPrompt) != 0, seen & ~Lanes::kInPrompt);
-    });
-  }
-  return true;
+__device__ Token token_of(const SampleArgs& args, int index) {
+  return args.head_tokens == nullptr ? index : args.head_tokens[index];
 }
 
-__device__ Token draw(LogitRow& row, const Distribution& distribution, int position, Candidate best) {
-  if (distribution.temperature == 0) return best.token();
+__device__ void penalize(LogitRow& row, const SampleArgs& args, const SampleTask& task, Penalties penalties) {
+  const uint32_t* occurrences = args.lanes.occurrences_of(task.lane);
+  Token drafts[kMaxDrafts];
+#pragma unroll
+  for (int i = 0; i < kMaxDrafts; ++i) drafts[i] = i < task.earlier_drafts ? args.inputs[task.source - i] : 0;
+  row.transform([&](Token token, float logit) {
+    const uint32_t seen = occurrences[token];
+    uint32_t times = seen & ~Lanes::kInPrompt;
+#pragma unroll
+    for (int i = 0; i < kMaxDrafts; ++i) times += i < task.earlier_drafts && drafts[i] == token;
+    return penalties.apply(logit, (seen & Lanes::kInPrompt) != 0, times);
+  });
+}
+
+// Applies the bias, the mask, suppression and penalties to the raw `logits`, which `row` holds. Returns the new best.
+__device__ Candidate adjust(LogitRow& row, const float* logits, const SampleArgs& args, const SampleTask& task,
+                            Candidate best) {
+  const DeviceLane& lane = args.lanes[task.lane];
+  const Penalties penalties = lane.distribution.penalties;
+  int suppressed = task.position < lane.suppressed_until ? lane.suppressed_count : 0;
+  if (lane.biased_count == 0 && suppressed == 0 && !penalties.any() && task.mask == nullptr) return best;
+
+  for (;; suppressed = 0) {
+    row.add_biases(lane.biased_count, [&](int i) { return lane.biased[i]; });
+    row.add_biases(suppressed, [&](int i) { return BiasedToken{lane.suppressed[i], -INFINITY}; });
+    if (task.mask != nullptr) row.apply_mask(task.mask);
+    if (penalties.any()) penalize(row, args, task, penalties);
+    best = find_best(row);
+    if (best.value() > -INFINITY || suppressed == 0) return best;
+    row.load(logits);  // The mask allows only suppressed tokens.
+  }
+}
+
+// Returns the number of a logit. After a forbidden draft, a mask may have left none.
+__device__ int draw(LogitRow& row, const SampleArgs& args, const Distribution& distribution, int position,
+                    Candidate best) {
+  if (distribution.temperature == 0 || best.value() == -INFINITY) return best.token();
 
   // From here on the best logit is 0, and a token's mass is the exponential of its logit.
   row.transform([&](Token /*token*/, float logit) { return (logit - best.value()) / distribution.temperature; });
@@ -105,14 +125,15 @@ __device__ Token draw(LogitRow& row, const Distribution& distribution, int posit
   }
 
   const uint64_t noise = noise_stream(distribution.seed, position);
-  const Candidate winner = row.reduce([&](Token token, float logit) {
-    return logit >= cutoff ? Candidate(token, logit + gumbel_noise(noise, token)) : Candidate();
+  const Candidate winner = row.reduce([&](int index, float logit) {
+    return logit >= cutoff ? Candidate(index, logit + gumbel_noise(noise, token_of(args, index))) : Candidate();
   });
   return winner.key != 0 ? winner.token() : best.token();
 }
 
 // `row` holds the raw logits, of which `best` is the best. Only one thread has a `result`.
-__device__ void score(LogitRow& row, Candidate best, float logit, int top_count, ScoredToken* result) {
+__device__ void score(LogitRow& row, const SampleArgs& args, Candidate best, float logit, int top_count,
+                      ScoredToken* result) {
   const float largest = best.value();
   const float log_total =
       logf(partition(row, -FLT_MAX, [&](float other) { return __expf(other - largest); }).weight_above);
@@ -129,42 +150,52 @@ __device__ void score(LogitRow& row, Candidate best, float logit, int top_count,
         return candidate.key < best.key ? candidate : Candidate();
       });
     }
-    if (result != nullptr) result->top[i] = {best.token(), best.value() - largest - log_total};
+    if (result != nullptr) result->top[i] = {token_of(args, best.token()), best.value() - largest - log_total};
   }
 }
 
 // Grid: (LogitRow::kBlocks, tasks).
-__global__ void __launch_bounds__(LogitRow::kThreads, 2) sample_kernel(SampleArgs args) {
+__global__ void __launch_bounds__(LogitRow::kThreads, 2) sample_kernel(const __grid_constant__ SampleArgs args) {
+  static_assert(kMaxStopTokens <= LogitRow::kThreads);
+  using Kind = SampleTask::Kind;
   extern __shared__ __align__(16) float slice[];
   let_next_kernel_start();
-  if (blockIdx.y >= *args.count.live) return wait_for_earlier_kernels();
+  const SampleTask task = blockIdx.y < *args.count.live ? args.tasks[blockIdx.y] : SampleTask{};
+  if (task.kind == Kind::kIdle) return wait_for_earlier_kernels();
 
-  const SampleTask task = args.tasks[blockIdx.y];
-  const bool reports = blockIdx.x == 0 && threadIdx.x == 0;
-  ScoredToken* result = reports ? *args.results + args.first_result + blockIdx.y : nullptr;
-  const Distribution distribution = task.draws ? args.lanes.settings[index_of(task.lane)].distribution : Distribution{};
+  const bool draws = task.kind != Kind::kScore;
+  const DeviceLane& lane = args.lanes[task.lane];
+  const Distribution distribution = draws ? lane.distribution : Distribution{};
+  const bool has_stop_token = task.kind == Kind::kDraw && threadIdx.x < lane.stop_count;
+  const Token stop_token = has_stop_token ? lane.stop_tokens[threadIdx.x] : 0;
   cooperative_groups::this_cluster().sync();  // A block's shared memory exists only once it has started.
   wait_for_earlier_kernels();
 
   const float* logits = args.logits[blockIdx.y];
-  LogitRow row(slice, args.lanes.vocabulary);
+  LogitRow row(slice, args.vocabulary);
   row.load(logits);
   const Survey survey = row.reduce([](Token token, float logit) { return Survey{{token, logit}, !isfinite(logit)}; });
   const bool is_finite = survey.non_finite == 0;
 
-  Token token = task.draws ? survey.best.token() : task.given;
-  if (task.draws && is_finite) {
-    token = draw(row, distribution, task.position, adjust(row, args.lanes, task) ? find_best(row) : survey.best);
+  int index = draws ? survey.best.token() : task.given;
+  if (draws && is_finite) {
+    const Candidate best = task.kind == Kind::kDraw ? adjust(row, logits, args, task, survey.best) : survey.best;
+    index = draw(row, args, distribution, task.position, best);
   }
-  if (reports) {
+  const Token token = token_of(args, index);
+  const bool stops = __syncthreads_or(!is_finite || (has_stop_token && token == stop_token));
+
+  const bool reports = blockIdx.x == 0 && threadIdx.x == 0;
+  ScoredToken* result = reports ? task.result : nullptr;
+  if (reports && draws) args.drawn[task.source] = token;
+  if (reports && task.kind == Kind::kDraw) args.stops[task.source] = stops;
+  if (result != nullptr) {
     result->token = token;
     result->finite = is_finite;
-    if (task.draws) args.lanes.last_tokens[index_of(task.lane)] = token;
-    if (task.draws && distribution.penalties.any()) ++args.lanes.occurrences_of(task.lane)[token];
   }
   if (task.scores && is_finite) {
-    if (task.draws) row.load(logits);
-    score(row, survey.best, logits[token], task.top_count, result);
+    if (draws) row.load(logits);
+    score(row, args, survey.best, logits[index], min(task.top_count, args.vocabulary), result);
   }
 }
 
@@ -173,7 +204,7 @@ __global__ void __launch_bounds__(LogitRow::kThreads, 2) sample_kernel(SampleArg
 void sample(const SampleArgs& args, cudaStream_t stream) {
   launch(sample_kernel,
          {dim3(LogitRow::kBlocks, args.count.padded), dim3(LogitRow::kThreads),
-          LogitRow::slice_size(args.lanes.vocabulary) * sizeof(float), LogitRow::kBlocks},
+          LogitRow::slice_size(args.vocabulary) * sizeof(float), LogitRow::kBlocks},
          stream, args);
 }
 

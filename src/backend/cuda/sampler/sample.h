@@ -1,4 +1,4 @@
-// The kernel that turns logits into tokens and logprobs, as backend/sampling.h defines them.
+// The kernel that turns logits into tokens and logprobs, as backend/sampling.h defines them. It changes no lane.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -6,55 +6,38 @@
 #include <cstdint>
 
 #include "backend/cuda/runtime/views.h"
-#include "backend/sampling.h"
+#include "backend/cuda/sampler/lanes.h"
 
 namespace headrace::cuda {
 
-inline constexpr int kMaxVocabulary = 400'000;  // A row of logits stays in one cluster's shared memory.
-
-struct LaneSettings {
-  Distribution distribution;
-  int biased_count = 0;
-  int suppressed_count = 0;
-  int suppressed_until = 0;
-  Token suppressed[kMaxSuppressedTokens];
-  BiasedToken biased[kMaxBiasedTokens];
-};
-
-// What the device remembers of each lane between steps.
-struct Lanes {
-  static constexpr uint32_t kInPrompt = 1U << 31;
-
-  LaneSettings* settings = nullptr;
-  Token* last_tokens = nullptr;
-  // [lanes][vocabulary]: kInPrompt and the times in the output. Defined only for a lane with penalties.
-  uint32_t* occurrences = nullptr;
-  int vocabulary = 0;
-
-  HEADRACE_PORTABLE uint32_t* occurrences_of(Lane lane) const {
-    return occurrences + int64_t{index_of(lane)} * vocabulary;
-  }
-};
-
 // What to do with one row of logits.
 struct SampleTask {
-  int source = 0;  // The step's token whose logits these are.
-  bool draws = false;
+  enum class Kind : uint8_t { kIdle, kScore, kDraw, kDraft };
+
+  int source = 0;  // The token whose logits these are.
+  Kind kind = Kind::kIdle;
   bool scores = false;  // Whether to report logprobs.
   uint8_t top_count = 0;
-  Lane lane{};       // Of a draw.
-  int position = 0;  // Where the drawn token will stand.
-  Token given = 0;   // The token to score, if none is drawn.
+  uint8_t earlier_drafts = 0;  // How many of the tokens up to the source are drafts.
+  Lane lane{};
+  int position = 0;                // Where the drawn token will stand.
+  Token given = 0;                 // For kScore.
+  const uint32_t* mask = nullptr;  // Optional.
+  ScoredToken* result = nullptr;   // In host memory. Optional for kDraft.
 };
 
 struct SampleArgs {
-  PerToken<const float> logits;  // Each row is padded to a multiple of 4.
+  PerToken<const float> logits;        // Each row is padded to a multiple of 4.
+  int vocabulary = 0;                  // Logits in a row.
+  const Token* head_tokens = nullptr;  // For kDraft: the token of each logit, if that is not its number.
   const SampleTask* tasks = nullptr;
   TokenCount count;
   Lanes lanes;
-  // Task i's result goes to (*results)[first_result + i]. A graph thus serves each of the steps in flight.
-  ScoredToken* const* results = nullptr;
-  int first_result = 0;
+
+  // These are indexed by source. Only kDraw uses the last two.
+  Token* drawn = nullptr;
+  const Token* inputs = nullptr;
+  bool* stops = nullptr;  // Whether the drawn token stops the lane.
 };
 
 void sample(const SampleArgs& args, cudaStream_t stream);

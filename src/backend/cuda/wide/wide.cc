@@ -24,6 +24,14 @@ void project_to(const Matrix& matrix, const Stream& in, Epilogue epilogue, const
   run_product({matrix, input.view, epilogue, out, matrix.rows}, context);
 }
 
+ActivationsView encoded_for(const Matrix& matrix, PerToken<const bf16> in, const Context& context) {
+  if (matrix.format == WeightFormat::kBFloat16) return as_input(in);
+  Carver carver(context.workspace);
+  const Input input(carver, matrix, context.tokens.padded);
+  encode(in, matrix.cols, input.encodings, context);
+  return input.view;
+}
+
 void add_product(const Matrix& matrix, const ActivationsView& input, const Stream& out, const Context& context) {
   run_product({matrix, input, Epilogue::kAddFloat, as_output(out.residual), out.hidden}, context);
 }
@@ -57,15 +65,15 @@ void project(const Matrix& matrix, const Stream& in, PerToken<float> out, const 
 }
 
 void multiply(const Matrix& matrix, PerToken<const bf16> in, PerToken<bf16> out, const Context& context) {
-  run_product({matrix, as_input(in), Epilogue::kStoreBf16, as_output(out), matrix.rows}, context);
+  run_product({matrix, encoded_for(matrix, in, context), Epilogue::kStoreBf16, as_output(out), matrix.rows}, context);
+}
+
+void multiply(const Matrix& matrix, PerToken<const bf16> in, PerToken<float> out, const Context& context) {
+  run_product({matrix, encoded_for(matrix, in, context), Epilogue::kStoreFloat, as_output(out), matrix.rows}, context);
 }
 
 void add_projection(const Matrix& matrix, PerToken<const bf16> in, const Stream& out, const Context& context) {
-  if (matrix.format == WeightFormat::kBFloat16) return add_product(matrix, as_input(in), out, context);
-  Carver carver(context.workspace);
-  const Input input(carver, matrix, context.tokens.padded);
-  encode(in, matrix.cols, input.encodings, context);
-  add_product(matrix, input.view, out, context);
+  add_product(matrix, encoded_for(matrix, in, context), out, context);
 }
 
 void add_mlp(const Mlp& mlp, const Stream& stream, const Context& context) {

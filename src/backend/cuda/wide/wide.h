@@ -45,8 +45,9 @@ size_t workspace_bytes(const Mlp& mlps, const ExpertBatches& batches);
 void project(const Matrix& matrix, const Stream& in, PerToken<bf16> out, const Context& context);
 void project(const Matrix& matrix, const Stream& in, PerToken<float> out, const Context& context);
 
-// out = matrix(in) for a BF16 matrix. Needs no workspace.
+// out = matrix(in). A BF16 matrix needs no workspace.
 void multiply(const Matrix& matrix, PerToken<const bf16> in, PerToken<bf16> out, const Context& context);
+void multiply(const Matrix& matrix, PerToken<const bf16> in, PerToken<float> out, const Context& context);
 
 // residual += matrix(in)
 void add_projection(const Matrix& matrix, PerToken<const bf16> in, const Stream& out, const Context& context);

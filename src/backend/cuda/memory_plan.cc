@@ -1,0 +1,61 @@
+#include "backend/cuda/memory_plan.h"
+
+#include "backend/arena.h"
+#include "backend/cuda/device.h"
+#include "backend/cuda/pages/page_copier.h"
+#include "core/constraint.h"
+
+namespace headrace::cuda {
+namespace {
+
+Arena carve_pages(Carver& carver, const CacheLayout& layout, int pages) {
+  return {carver.take<std::byte>(pages * layout.page_bytes), layout.page_bytes, layout.page_tokens, pages};
+}
+
+// All but the weights and the arena. Returns how much of it, from the start, is scratch.
+size_t carve_working_memory(Carver& carver, const DeviceModel& shapes, const BackendOptions& options,
+                            const StepGeometry& geometry, MemoryPlan& plan) {
+  static_cast<Scratch&>(plan.program) = carve_scratch(carver, shapes, geometry);
+  const size_t scratch_bytes = carver.bytes();
+  plan.program.lanes = carve_lanes(carver, geometry.limits.rows, geometry.vocabulary);
+  const int64_t mask_size = int64_t{geometry.max_decode_tokens()} * mask_words(geometry.vocabulary);
+  plan.masks = {carver.take<uint32_t>(mask_size), carver.measuring() ? 0 : static_cast<size_t>(mask_size)};
+  const CacheLayout& layout = geometry.layout;
+  plan.staging = carve_pages(carver, layout, PageCopier::staging_pages(options.spill_bytes, layout.page_bytes));
+  return scratch_bytes;
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry) {
+  const std::string device_name = supported_gpu_name();
+  const CacheLayout& layout = geometry.layout;
+  MemoryPlan plan;
+  WeightStore weight_sizes;
+  const DeviceModel shapes = place_model(model, layout, {.limits = geometry.limits}, weight_sizes);
+  Carver working_sizes;
+  carve_working_memory(working_sizes, shapes, options, geometry, plan);
+  const int64_t available = available_bytes(options.gpu_memory_utilization);
+  plan.capacity = plan_capacity(model, options,
+                                {.device_name = device_name,
+                                 .available_bytes = available,
+                                 .weight_bytes = static_cast<int64_t>(weight_sizes.bytes()),
+                                 .scratch_bytes = static_cast<int64_t>(working_sizes.bytes()),
+                                 .withheld_bytes = available_bytes(1) - available});
+
+  const size_t bytes = working_sizes.bytes() + weight_sizes.bytes() + plan.capacity.pages * layout.page_bytes;
+  plan.memory = allocate_device(bytes);
+  plan.all = {plan.memory.get(), bytes};
+  Carver carver(plan.memory.get());
+  plan.scratch = plan.all.first(carve_working_memory(carver, shapes, options, geometry, plan));
+  WeightStore weights(carver.take<std::byte>(plan.capacity.weight_bytes));
+  plan.arena = carve_pages(carver, layout, plan.capacity.pages);
+
+  const PassMemory& pass = plan.program.pass;
+  plan.program.model =
+      place_model(model, layout, {plan.arena, pass.projected, pass.mixed, geometry.limits, pass.workspace}, weights);
+  weights.load(options.on_progress);
+  return plan;
+}
+
+}  // namespace headrace::cuda

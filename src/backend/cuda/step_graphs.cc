@@ -1,0 +1,81 @@
+#include "backend/cuda/step_graphs.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backend/cuda/drafter/drafting.h"
+#include "backend/cuda/forward.h"
+
+namespace headrace::cuda {
+namespace {
+
+int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil<unsigned>(count)); }
+
+}  // namespace
+
+// Dead rows cost little, and so do dead tokens, except in the narrow kernels. Steps with drafts vary in two ways, so
+// their sizes are sparser.
+DecodeShape StepGraphs::padded(DecodeShape shape) const {
+  const bool is_narrow = shape.tokens <= narrow::kMaxTokens;
+  if (shape.tokens == shape.rows) {
+    const int spacing = is_narrow ? 1 : shape.rows <= 64 ? 8 : shape.rows <= 256 ? 16 : 64;
+    const int rows = std::min(round_up(shape.rows, spacing), limits_.rows);
+    return {rows, rows, 1};
+  }
+  const int rows = power_of_two_from(shape.rows);
+  const int most_tokens = std::min(rows * limits_.decode_row_tokens, max_tokens_);
+  const int tokens = is_narrow ? shape.tokens : std::min(power_of_two_from(shape.tokens), most_tokens);
+  const int other_rows = rows / 2;  // At the least.
+  return {std::min({rows, limits_.rows, tokens}), tokens, std::min(limits_.decode_row_tokens, tokens - other_rows)};
+}
+
+ProposalShape StepGraphs::padded(ProposalShape shape) const {
+  return {std::min(power_of_two_from(shape.seats), limits_.rows), shape.drafts};
+}
+
+void StepGraphs::capture() {
+  for (int rows = 1; rows <= limits_.rows; ++rows) {
+    capture(padded(DecodeShape{rows, rows}));
+    const int most_tokens = std::min(rows * limits_.decode_row_tokens, max_tokens_);
+    for (int tokens = rows + 1; tokens <= most_tokens; ++tokens) {
+      const DecodeShape shape = padded(DecodeShape{rows, tokens});
+      capture(shape);
+      tokens = shape.tokens;
+    }
+    for (int drafts = 1; program_.model.drafter && drafts <= program_.model.drafter->max_drafts; ++drafts) {
+      const ProposalShape shape = padded(ProposalShape{rows, drafts});
+      if (proposing_.contains(shape)) continue;
+      proposing_[shape] = capture_graph(stream_, [&] { queue_proposals(program_, shape, stream_); });
+    }
+  }
+}
+
+void StepGraphs::capture(DecodeShape shape) {
+  if (decoding_.contains(shape)) return;
+  decoding_[shape] = {capture_graph(stream_, [&] { queue_forward(program_, {shape}, stream_); }),
+                      capture_graph(stream_, [&] { queue_verdict(program_, {shape}, stream_); })};
+}
+
+const StepGraphs::Halves* StepGraphs::find(const StepShape& shape) const {
+  return shape.prefill_rows > 0 || decoding_.empty() ? nullptr : &decoding_.at(padded(shape.decoding));
+}
+
+void StepGraphs::replay(const Graph& graph) const { check(cudaGraphLaunch(graph.get(), stream_)); }
+
+void StepGraphs::begin(const StepShape& shape) const {
+  if (shape.rows() == 0) return;
+  const Halves* graphs = find(shape);
+  graphs != nullptr ? replay(graphs->forward) : queue_forward(program_, shape, stream_);
+}
+
+void StepGraphs::finish(const StepShape& shape) const {
+  if (shape.rows() == 0) return;
+  const Halves* graphs = find(shape);
+  graphs != nullptr ? replay(graphs->verdict) : queue_verdict(program_, shape, stream_);
+
+  if (shape.proposals.seats == 0) return;
+  proposing_.empty() ? queue_proposals(program_, shape.proposals, stream_)
+                     : replay(proposing_.at(padded(shape.proposals)));
+}
+
+}  // namespace headrace::cuda
