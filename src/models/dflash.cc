@@ -92,12 +92,15 @@ std::optional<BlockDrafter::Confidence> confidence_head(const DrafterConfig& con
                                                         const std::optional<BlockDrafter::Markov>& markov) {
   const bool was_trained = config.nested.find<double>("confidence_head_alpha") > 0;
   if (!config.flag("enable_confidence_head", config.flag("use_confidence_head", was_trained))) return std::nullopt;
-  constexpr std::string_view kWithMarkov = "confidence_head_with_markov";
-  const bool reads_markov = config.flag(kWithMarkov);
-  if (reads_markov && !markov) config.holder(kWithMarkov).refuse(kWithMarkov, "but markov_rank is not above 0");
-  const int size = root.trunk().hidden_size + (reads_markov ? markov->embed.cols : 0);
   const WeightSource place =
       root / (root.stores("confidence_proj.weight") ? "confidence_proj" : "confidence_head.proj");
+  const int hidden = root.trunk().hidden_size;
+  // Without the key, the stored width tells.
+  constexpr std::string_view kWithMarkov = "confidence_head_with_markov";
+  const Shape* stored = place.stored_shape("weight");
+  const bool reads_markov = config.flag(kWithMarkov, markov && stored != nullptr && *stored != Shape{1, hidden});
+  if (reads_markov && !markov) config.holder(kWithMarkov).refuse(kWithMarkov, "but markov_rank is not above 0");
+  const int size = hidden + (reads_markov ? markov->embed.cols : 0);
   return BlockDrafter::Confidence{
       .weight = place.vector("weight", {1, size}, Split::kReplicated, Range::with_deviation(1 / std::sqrt(size))),
       .bias = place.vector("bias", {1}, Split::kReplicated, {.center = 1, .spread = 0}),

@@ -106,8 +106,10 @@ Features tapped_features(const DrafterConfig& config, const WeightSource& root, 
   if (numbers.empty() || numbers.front() < -shift || numbers.back() > last ||
       std::ranges::adjacent_find(numbers, std::greater_equal()) != numbers.end()) {
     config.holder(tapped.key)
-        .refuse(tapped.key, fmt::format("which means {}, but a target of {} layers needs ascending numbers up to {}",
-                                        numbers, count_layers(target), last));
+        .refuse(tapped.key,
+                fmt::format(
+                    "so the drafter would read layers {}, but a target of {} layers needs ascending numbers up to {}",
+                    numbers, count_layers(target), last));
   }
 
   constexpr std::string_view kStream = "aux_hidden_stream";

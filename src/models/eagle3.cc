@@ -1,5 +1,5 @@
 // EAGLE-3 (arXiv:2503.01840) and 3.1: one layer, whose attention reads a token's embedding beside a feature made from
-// three of the target's layers.
+// a few of the target's layers.
 #include <utility>
 
 #include "models/common.h"
@@ -20,10 +20,13 @@ void refuse_variants(const DrafterConfig& config) {
   config.nested.expect("use_mtp_layernorm", false);
 }
 
-// The one key has two meanings. At the top it numbers the inputs of layers. In eagle_config, training numbers their
-// outputs, and some exports add one to that. The lowest tap tells them apart, since it is never below the output of
-// layer 0.
+// DeepSpec numbers the outputs of layers, as it does for DSpark. The others' key has two meanings. At the top it
+// numbers inputs. In eagle_config training numbers outputs, from layer 1, and some exports add one to that: like
+// SGLang, this tells them apart by the lowest number.
 TappedLayers tapped_layers(const DrafterConfig& config, int layers) {
+  if (constexpr std::string_view kOutputs = "target_layer_ids"; config.top.has(kOutputs)) {
+    return {.key = kOutputs, .numbers = config.top.get<std::vector<int>>(kOutputs), .names_outputs = true};
+  }
   constexpr std::string_view kKey = "eagle_aux_hidden_state_layer_ids";
   auto numbers = config.holder(kKey).find<std::vector<int>>(kKey).value_or(std::vector{2, layers / 2, layers - 3});
   const bool names_outputs = config.nested.has(kKey) && !numbers.empty() && numbers.front() <= 1;

@@ -215,7 +215,9 @@ DRAFTERS = {
         speculator(
             "dspark",
             "DSparkSpeculator",
-            grouped("qwen3_5", "qwen3", 2, 4, 2, 256, layer_types=[FULL, SLIDING], sliding_window=5),
+            grouped(
+                "qwen3_5", "qwen3", 2, 4, 2, 256, layer_types=[FULL, SLIDING], sliding_window=5, use_sliding_window=True
+            ),
             **MASK | HEADS,
             draft_vocab_size=320,
             aux_hidden_state_layer_ids=[1, 2],

@@ -15,7 +15,7 @@ namespace {
 Shape plain_shape(const Weight& weight) {
   if (weight.name.ends_with("A_log")) return {1, 1, weight.cols, 1};
   if (weight.name.ends_with("conv1d.weight")) return {weight.rows, 1, weight.cols};
-  const bool is_vector = weight.rows == 1 && !weight.name.ends_with("_res_proj.weight");
+  const bool is_vector = weight.rows == 1 && !weight.name.ends_with("proj.weight");
   return is_vector ? Shape{weight.cols} : Shape{weight.rows, weight.cols};
 }
 
@@ -65,7 +65,7 @@ int64_t resident_bytes_of(const Model& model) {
   return bytes;
 }
 
-void ModelFolder::configure(std::string_view base, std::string_view patch) const {
+void write_config(const TestFolder& folder, std::string_view base, std::string_view patch) {
   SortedJson config = SortedJson::parse(base);
   config.merge_patch(SortedJson::parse(patch));
   folder.write("config.json", config.dump());
@@ -75,8 +75,7 @@ Model ModelFolder::dummy(bool quantize) const {
   return load_model(folder.path(), {.quantize_fp8 = quantize, .dummy_weights = true});
 }
 
-// From a sparse file, in which the tensors overlap.
-Model ModelFolder::load(const Tensors& tensors) const {
+void write_tensors(const TestFolder& folder, const Tensors& tensors) {
   std::string header = R"({"__metadata__":{})";
   std::string data;
   int64_t end = 0;
@@ -89,6 +88,10 @@ Model ModelFolder::load(const Tensors& tensors) const {
   }
   const auto path = folder.write_safetensors("model.safetensors", header + "}", data);
   std::filesystem::resize_file(path, std::filesystem::file_size(path) + end);
+}
+
+Model ModelFolder::load(const Tensors& tensors) const {
+  write_tensors(folder, tensors);
   return load_model(folder.path(), {});
 }
 

@@ -28,10 +28,15 @@ Tensors tensors_of(const Model& model);
 
 int64_t resident_bytes_of(const Model& model);
 
+// `patch` is a JSON merge patch.
+void write_config(const TestFolder& folder, std::string_view base, std::string_view patch = "{}");
+
+// Writes a sparse file, in which the tensors overlap.
+void write_tensors(const TestFolder& folder, const Tensors& tensors);
+
 class ModelFolder : public testing::Test {
  protected:
-  // `patch` is a JSON merge patch.
-  void configure(std::string_view base, std::string_view patch = "{}") const;
+  void configure(std::string_view base, std::string_view patch = "{}") const { write_config(folder, base, patch); }
   Model dummy(bool quantize = false) const;
   Model load(const Tensors& tensors) const;
   void expect_refusals(std::string_view base, std::initializer_list<std::pair<const char*, const char*>> cases) const;
