@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "blocks/cache_layout.h"
+#include "blocks/cost.h"
 #include "blocks/inventory.h"
 #include "blocks/numbers.h"
 
@@ -197,6 +198,28 @@ TEST(CacheLayout, ADenseModelHasTheSmallestPages) {
   EXPECT_EQ(layout.state_pages, 0);
   EXPECT_THAT(layout.kv_offsets, ElementsAre(0, 64 * 384 * 2));
   EXPECT_EQ(layout.page_bytes, 2 * 64 * 384 * 2);
+}
+
+TEST(Drafter, SharedWeightsAreListedOnceAndOnlyItsCachingIsACost) {
+  const auto named = [](const char* name, int rows, int cols) {
+    return Weight{.name = name, .rows = rows, .cols = cols, .format = WeightFormat::kBFloat16};
+  };
+  Model model{.embedding = {named("table", 100, 8)}, .logits = {{named("norm", 1, 8)}, named("head", 100, 8)}};
+  const double plain_bytes = decode_bytes(model, 1, 10, 0);
+  const double plain_flops = prefill_flops(model, 10).bf16;
+  const GroupedAttention attention{
+      .query = named("query", 32, 16), .key = named("key", 4, 16), .value = named("value", 4, 16)};
+  model.drafter = {.features = {.fuse = named("fuse", 8, 24)},
+                   .embedding = model.embedding,
+                   .body = ChainDrafter{.attention = attention},
+                   .logits = model.logits};
+
+  std::vector<std::string> names;
+  for (const Weight* weight : weights_of(model)) names.push_back(weight->name);
+  EXPECT_THAT(names, ElementsAre("table", "norm", "head", "fuse", "query", "key", "value"));
+  constexpr int kCachingValues = 8 * 24 + 2 * 4 * 16;
+  EXPECT_EQ(decode_bytes(model, 1, 10, 0) - plain_bytes, 2 * kCachingValues);
+  EXPECT_EQ(prefill_flops(model, 10).bf16 - plain_flops, 2 * 10 * kCachingValues);
 }
 
 }  // namespace

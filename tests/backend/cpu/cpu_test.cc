@@ -10,6 +10,8 @@
 #include "backend/cpu/targets.h"
 #include "backend/cpu/weight_store.h"
 #include "backend/rig.h"
+#include "backend/script.h"
+#include "backend/states.h"
 #include "backend/tiny_models.h"
 #include "core/error.h"
 
@@ -184,6 +186,39 @@ TEST(Passes, AStepOfManyPassesEqualsManySteps) {
   for (int lane = 0; lane < kLanes; ++lane) rows[lane] = seat(lane);
   EXPECT_EQ(rig.run(rows).distinct_experts, 16);
   EXPECT_TRUE(testing::identical(rig.all_scores(), expected));
+}
+
+// A pass has 768 tokens, so it ends five tokens into the row of lane 109. Drafting takes several passes too.
+TEST(Passes, ARowAtTheEdgeOfAPassDraftsAndSnapshotsAsItDoesAlone) {
+  constexpr int kLanes = 111;
+  constexpr int kEdgeLane = 109;
+  constexpr int kRowTokens = 7;
+  for (const auto kind : {testing::DrafterKind::kMtp, testing::DrafterKind::kDspark}) {
+    const Model model = testing::tiny_model(Family::kMixed, WeightFormat::kBFloat16, kind);
+    Rig rig(Device::kCpu, model, {.max_num_seqs = kLanes + 1, .max_drafts = kMaxDrafts, .trace_drafts = true});
+    const std::vector<Snapshot> snapshots = {{5, rig.seat(kLanes, {}).state}};
+    const auto run = [&](int first_lane) {
+      testing::Script script(rig, model);
+      for (int step = 0; step < 3; ++step) {
+        const testing::Attempt attempt{testing::Attempt::Kind::kLong, kRowTokens - 1, 2, kMaxDrafts};
+        std::vector<Row> rows;
+        for (int lane = first_lane; lane < kLanes; ++lane) {
+          if (step == 0) script.seat(lane, kRowTokens);
+          rows.push_back(step == 0 ? script.prefill(lane, kRowTokens, kMaxDrafts) : script.decode(lane, attempt));
+          if (step == 0 && lane == kEdgeLane) rows.back().snapshots = snapshots;
+        }
+        rig.run(rows);
+      }
+      EXPECT_TRUE(script.was_followed());
+      Scores scores = rig[kEdgeLane].scores;
+      for (const auto& [anchor, proposal] : rig[kEdgeLane].proposals) scores.push_back(proposal.back().draw);
+      return std::pair(scores, testing::read_states(rig.backend(), model, snapshots[0].state, 5).front());
+    };
+    const auto [scores, snapshot] = run(0);
+    const auto [scores_alone, snapshot_alone] = run(kEdgeLane);
+    EXPECT_TRUE(testing::identical(scores, scores_alone));
+    EXPECT_TRUE(snapshot.matrices == snapshot_alone.matrices && snapshot.window == snapshot_alone.window);
+  }
 }
 
 TEST(ThreadPool, RunsEachTaskOnceEvenWithMoreThreadsThanCores) {

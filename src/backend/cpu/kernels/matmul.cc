@@ -18,9 +18,12 @@ struct PlainSource {
   using Weights = W;
   static constexpr int kDepth = Workspace::kDepth;
 
-  static void present(const Matrix& matrix, int panel, int input, Workspace& /*workspace*/, PanelProduct<W>& product) {
-    product.panel = matrix.panel<W>(panel) + input * kPanelWidth;
-    product.next = matrix.panel<W>(panel + 1) + input * kPanelWidth;
+  // A single sweep fetches a little ahead of itself. Several fetch the next panel, which is often another thread's.
+  static void present(const Product& whole, int panel, int input, Workspace& /*workspace*/, PanelProduct<W>& product) {
+    constexpr int kLeadBytes = 8192;
+    product.panel = whole.matrix->panel<W>(panel) + input * kPanelWidth;
+    product.next =
+        product.panel + (takes_one_sweep<W>(whole.tokens) ? kLeadBytes : whole.matrix->panel_bytes()) / sizeof(W);
   }
 };
 
@@ -40,7 +43,8 @@ struct PackedSource {
     }
   }
 
-  static void present(const Matrix& matrix, int panel, int input, Workspace& workspace, PanelProduct<W>& product) {
+  static void present(const Product& whole, int panel, int input, Workspace& workspace, PanelProduct<W>& product) {
+    const Matrix& matrix = *whole.matrix;
     auto* weights = reinterpret_cast<W*>(workspace.panel);
     const uint8_t* codes = matrix.panel<uint8_t>(panel) + input / 2 * kPairBytes;
     for (int i = 0, depth = product.depth; i < depth; i += 2, codes += kPairBytes) {
@@ -77,7 +81,7 @@ void multiply_from(const Product& product, int first_panel, int end_panel, Works
                              .depth = std::min(Source::kDepth, inputs - input),
                              .accumulates = product.accumulates || first + input > 0,
                              .out = product.out.from(0, panel * kPanelWidth)};
-        Source::present(matrix, panel, first + input, workspace, part);
+        Source::present(product, panel, first + input, workspace, part);
         multiply_panel(part, 0, product.tokens);
       }
     }

@@ -115,11 +115,28 @@ HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weight
   }
 }
 
-// Takes as many outputs at a time as the registers hold for this many rows.
+inline constexpr int kTileRows = 6;  // Their sums fill the registers.
+
+// With native BF16 products, two more rows whose sums spill cost less than a second tile. Memory streams at full speed
+// only during the first sweep over a panel, and this lets a row with all its drafts get by with one.
+template <typename W>
+inline constexpr int kLoneTileRows = std::is_same_v<Operand<W>, BFloat16> ? 8 : kTileRows;
+
+// As many vectors of outputs as the registers hold for a tile.
+constexpr int tile_vectors(int rows) {
+  return std::min(kPanelWidth / kLanes, rows == 1 ? 8 : rows == 2 || HWY_REGISTERS >= 32 ? 4 : 2);
+}
+
+// Whether a product reads its panel once, from front to back.
+template <typename W>
+constexpr bool takes_one_sweep(int rows) {
+  return rows <= kLoneTileRows<W> && tile_vectors(rows) * kLanes == kPanelWidth;
+}
+
 template <int kRows, typename W>
 HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_row, Prefetcher prefetcher) {
   constexpr int kGroup = 4 / sizeof(W);
-  constexpr int kVectors = std::min(kPanelWidth / kLanes, kRows == 1 ? 8 : kRows == 2 || HWY_REGISTERS >= 32 ? 4 : 2);
+  constexpr int kVectors = tile_vectors(kRows);
   for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
     Vector sums[kRows][kVectors];
     HWY_UNROLL(32)
@@ -153,9 +170,11 @@ HWY_INLINE void multiply_tiles(const PanelProduct<W>& product, int first, int en
 // Computes the rows [first, end).
 template <typename W>
 HWY_INLINE void multiply_panel(const PanelProduct<W>& product, int first, int end) {
-  constexpr int kMostRows = 6;
-  const uintptr_t step = ceil_div(16 * product.next_word_bytes, ceil_div(end - first, kMostRows));
-  multiply_tiles<kMostRows>(product, first, end, {reinterpret_cast<uintptr_t>(product.next), step});
+  const bool is_lone = end - first <= kLoneTileRows<W>;
+  const uintptr_t step = ceil_div(16 * product.next_word_bytes, is_lone ? 1 : ceil_div(end - first, kTileRows));
+  const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(product.next), step};
+  if (is_lone) return multiply_tiles<kLoneTileRows<W>>(product, first, end, prefetcher);
+  multiply_tiles<kTileRows>(product, first, end, prefetcher);
 }
 
 }  // namespace headrace::cpu::HWY_NAMESPACE
