@@ -1,6 +1,5 @@
 headrace_benchmark(engine_bench SOURCES engine_bench.cc LIBRARIES headrace_engine)
 headrace_benchmark(draft_bench SOURCES draft_bench.cc LIBRARIES headrace_backend headrace_models)
-headrace_benchmark(verify_bench SOURCES verify_bench.cc LIBRARIES headrace_backend headrace_models)
 add_subdirectory(wide)
 add_subdirectory(attention)
 
