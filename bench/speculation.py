@@ -1,4 +1,4 @@
-"""Times drafts against plain decoding over HTTP: on a task that copies and edits a text, on free writing, and at full load.
+"""Times drafts against plain decoding over HTTP: on copying and editing a text, on free writing, and at full load.
 
     python bench/speculation.py build/release/bin/headrace [--model MODEL] [-- FLAGS OF headrace serve]
 
@@ -53,7 +53,7 @@ def report(path, minimum=0.4):
     print("Dry days:", len(dry_days(levels, minimum)))
     print("Longest drought:", longest_drought(levels, minimum))
 '''
-EDIT = f"```python\n{CODE}```\n\nRename the function `report` to `summary`, and write out the whole file again."
+EDIT = f"```python\n{CODE}```\n\nAdd type hints to these functions."
 SUBJECTS = ["a miller", "a lighthouse", "a long winter", "a lost letter", "a bridge", "two sisters", "a fox", "a clock"]
 FORMS = ["a story", "an essay", "a letter", "a speech"]
 
@@ -94,7 +94,7 @@ def serve(command: list[str], config: str) -> Iterator[httpx.Client]:
 
 
 def run(client: httpx.Client, workload: Workload, repeat: int) -> tuple[float, list[str]]:
-    """Tokens per second, from the first request to the last reply, and the replies. No prompt is in the prefix cache."""
+    """Tokens per second, from the first request to the last reply, and the replies. The prefix cache has no hits."""
 
     def ask(index: int, prompt: str) -> tuple[int, str]:
         body = {
@@ -130,10 +130,11 @@ def compare(name: str, workload: Workload, plain: httpx.Client, drafting: httpx.
             texts[client] += replies
     verified, accepted = (now - then for now, then in zip(count_drafts(drafting), before, strict=True))
     ratios = [ours / theirs for ours, theirs in zip(speeds[drafting], speeds[plain], strict=True)]
+    text = "same" if texts[plain] == texts[drafting] else "other"
     print(
         f"{name:<6} {statistics.median(speeds[plain]):8.1f} {statistics.median(speeds[drafting]):8.1f} tok/s  "
         f"{statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})  "
-        f"{accepted:.0f} of {verified:.0f} drafts accepted, {'same' if texts[plain] == texts[drafting] else 'other'} text",
+        f"{accepted:.0f} of {verified:.0f} drafts accepted, {text} text",
         flush=True,
     )
 
