@@ -1,11 +1,11 @@
-// The host's cost of a step: planning it and turning its result into progress, over a back end that is free.
+// The processor time of a step: planning it and turning its result into progress, over a back end that is free.
 
 #include <fmt/format.h>
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
+#include <ctime>
 #include <deque>
 #include <random>
 
@@ -52,8 +52,6 @@ class FreeBackend : public Backend {
 };
 
 void measure(int streams, int prompt_tokens, bool drafts) {
-  using Clock = std::chrono::steady_clock;
-  using Microseconds = std::chrono::duration<double, std::micro>;
   FreeBackend backend;
   Pipeline pipeline(backend, {.max_num_seqs = streams},
                     drafts ? std::make_unique<Speculator>(Speculation{.max_drafts = kMaxDrafts}) : nullptr);
@@ -63,14 +61,14 @@ void measure(int streams, int prompt_tokens, bool drafts) {
     std::ranges::generate(prompt, std::ref(babble));
     pipeline.add(SequenceId(index), {.prompt = std::move(prompt), .max_tokens = kOutputTokens});
   }
-  Microseconds decoding{};
-  Microseconds longest{};
+  double decoding = 0;
+  double longest = 0;
   while (!pipeline.idle()) {
     const int64_t decode_steps = pipeline.stats().decode_steps;
-    const auto start = Clock::now();
+    const std::clock_t start = std::clock();
     pipeline.launch_steps();
     pipeline.collect_step();
-    const Microseconds elapsed = Clock::now() - start;
+    const double elapsed = 1e6 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
     longest = std::max(longest, elapsed);
     if (pipeline.stats().decode_steps > decode_steps) decoding += elapsed;
   }
@@ -78,8 +76,7 @@ void measure(int streams, int prompt_tokens, bool drafts) {
   getrusage(RUSAGE_SELF, &usage);
   fmt::print("{:4} streams, prompt {:7}, {:6}: {:6.1f} us a decoding step, longest step {:6.0f} us, peak {} MiB\n",
              streams, prompt_tokens, drafts ? "drafts" : "plain",
-             decoding.count() / static_cast<double>(pipeline.stats().decode_steps), longest.count(),
-             usage.ru_maxrss >> 10);
+             decoding / static_cast<double>(pipeline.stats().decode_steps), longest, usage.ru_maxrss >> 10);
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 """Drafts change nothing but speed. That each drafter computes what it should is tested in test_drafters.py."""
 
+import contextlib
 import functools
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from agreement import disagreements, page_tokens, random_prompts, serve, trace
@@ -11,6 +13,7 @@ from api import COMPLETIONS, FLAGS, wait_until_idle
 from checkpoints import write_model, write_tokenizer
 from drafters import DRAFTERS, TARGETS, agreeable_values, write_pair
 from layout import Role, tensors_of, text_config
+from mock_hub import MODEL, MockHub
 from oracle import Oracle
 
 from server import Server, headrace_binary
@@ -89,6 +92,29 @@ def test_text_equals_plain_decoding(agreeable, case):
         _, verified, accepted = drafts(server)
         assert 20 < accepted < verified
         wait_until_idle(server)
+
+
+@pytest.mark.parametrize("case", ["mtp_deepseek_v3", "dspark_deepspec"])
+def test_text_stays_the_same_while_the_draft_length_adapts(agreeable, case):
+    folder, config = agreeable(case)
+    with serve(folder, "cpu", "fp32", *LIMITS, *flag(NONE)) as server:
+        expected = replies(server)
+    with serve(folder, "cpu", "fp32", *LIMITS, *flag(config | {"enable_adaptive_verification": True})) as server:
+        assert replies(server) == expected
+        assert drafts(server)[0] > 0
+
+
+def test_a_drafter_downloads_by_its_id_and_needs_no_method(agreeable, tmp_path):
+    folder, config = agreeable("eagle3_mla")
+    hub = MockHub({path.name: path.read_bytes() for path in Path(config["model"]).iterdir()})
+    hub.revision = "v2"
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    env |= {"HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "", "HF_TOKEN_PATH": "", "no_proxy": "*"}
+    by_id = flag({"model": MODEL, "revision": "v2"})
+    with contextlib.closing(hub), Server(folder, *FLAGS, *by_id, env=env) as server:
+        assert "or 3 from the drafter" in server.log()
+        server.complete([5, 6], max_tokens=4, ignore_eos=True)
+        assert drafts(server)[0] > 0
 
 
 @pytest.mark.parametrize(("device", "precision"), SETUPS)
