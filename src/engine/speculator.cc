@@ -8,17 +8,17 @@
 namespace headrace {
 namespace {
 
-// Drafts must pay for themselves with a margin. A probe is a step that takes them to be cheaper than they were, and
-// that has at least one, so that no estimate stays too gloomy for want of being tested.
+// Drafts must pay for themselves with a margin. A probe takes them to be cheaper than they were, and insists on one,
+// until one has been verified. No estimate thus stays too gloomy for want of being tested.
 constexpr double kMarkup = 1.15;
 constexpr double kProbeMarkup = 0.5;
-constexpr int kStepsBetweenProbes = 128;
+constexpr int kStepsBetweenProbes = 256;
 
 // Experience loses half of its weight in about 200 steps.
 constexpr int kStepsBetweenFades = 16;
 constexpr float kFade = 0.95F;
 
-// A long prompt is indexed in slices. This many tokens take under a millisecond, while the device runs the step before.
+// A long prompt is indexed in slices. This many tokens take about a millisecond, while the device runs the step before.
 constexpr int kTokensReadPerStep = 2048;
 
 // However dear a step is, a draft that is more likely than this is left for the next step's plan to judge.
@@ -112,7 +112,6 @@ void Speculator::wish_drafts(const Plan& plan, const Scheduler& scheduler, StepS
     if (speed >= best_speed) std::tie(best, best_speed) = std::pair(shape.drafts, speed);
   }
   for (const auto& [chance, index] : std::span(drafts).first(best)) ++wishes[index].drafts;
-  if (probing() && best > 0 && !awaits_proposals_) next_probe_ = steps_ + kStepsBetweenProbes;
 }
 
 void Speculator::launched(const Plan& plan) {
@@ -123,7 +122,6 @@ void Speculator::launched(const Plan& plan) {
     shape.drafts += row.drafts;
     shape.passes = std::max(shape.passes, passes(row.proposes));
   }
-  awaits_proposals_ = speculation_.max_proposed > 0 && shape.passes == 0;
   if (in_flight_.empty()) started_ = now_();
   in_flight_.push_back(shape.rows == std::ssize(plan.rows) ? std::optional(shape) : std::nullopt);
 }
@@ -134,6 +132,7 @@ void Speculator::landed(std::span<const RowResult> rows) {
     forecasts_.at(row.sequence).landed(row.run);
     verified += row.run.verified;
   }
+  if (probing() && verified > 0) next_probe_ = steps_ + kStepsBetweenProbes;
   const Time start = std::exchange(started_, now_());
   if (const auto& shape = in_flight_.front(); shape && started_ > start) {
     costs_.record(*shape, verified, std::chrono::duration<double>(started_ - start).count());

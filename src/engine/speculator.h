@@ -46,7 +46,6 @@ class Speculator : public DraftPolicy {
   Time started_;                                    // When the oldest of them could start.
   int64_t steps_ = 0;
   int64_t next_probe_ = 0;
-  bool awaits_proposals_ = false;  // The last step made none, so a probe of the drafter takes one step more.
 };
 
 }  // namespace headrace

@@ -200,7 +200,7 @@ TEST(Speculator, TriesAUselessDrafterAtOnceAndEverySoOftenAndNoticesWhenItImprov
   const Simulation useless(kComputeBound, {}, kDrafter);
   const std::vector<int>& verified = useless.verified();
   EXPECT_GT(verified[1], 0);
-  EXPECT_EQ(std::ranges::search_n(verified, 150, 0).size(), 0);
+  EXPECT_EQ(std::ranges::search_n(verified, 270, 0).size(), 0);
   EXPECT_GT(std::ranges::count(verified, 0), 1900);
 
   const Workload improving{.length = 4000, .drafter_skill = [](int position) { return position < 1500 ? 0 : 0.9; }};
