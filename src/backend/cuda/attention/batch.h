@@ -38,9 +38,9 @@ struct Costs {
   double whole = 0;      // In prefill.cuh, for 128 queries.
   double expansion = 0;  // Before prefill.cuh, for each head.
 
-  static Costs of_latent(int heads) { return {heads, 1, 2.0, 1.12, 3.8}; }
+  static Costs of_latent(int heads) { return {heads, 1, 1.8, 1.12, 3.8}; }
   static Costs of_grouped(int heads, int kv_heads, int head_size) {
-    return {heads, kv_heads, 0.3 + head_size / 256.0, head_size / 128.0};
+    return {heads, kv_heads, 0.35 + head_size / 330.0, head_size / 128.0};
   }
 };
 

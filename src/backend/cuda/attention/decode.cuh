@@ -117,7 +117,8 @@ struct Decode {
     const KeyRange keys = sight.in_tile(tile, job.position, job.end_key);
     const int end = keys.first + keys.count;
     flash.mask([&](int query) {
-      const int position = job.position + (job.first_query + query - job.blank_queries) / split.group;
+      const int position =
+          job.position + SmallDivisor(split.group).quotient(job.first_query + query - job.blank_queries);
       const int first = max(sight.first_key(position), keys.first);
       return KeyRange{first - (end - kDecodeKeys), min(position + sight.ahead, end) - first};
     });

@@ -35,8 +35,7 @@ struct WholeWorkspace {
 struct Handover {
   PerToken<bf16> queries;    // Those of the first key head, from the span's start on.
   int64_t group_stride = 0;  // To those of the next key head.
-  TokenSpan* span = nullptr;
-  bool* is_live = nullptr;
+  Split split;
   int* drawn_jobs = nullptr;
 
   HEADRACE_PORTABLE bool has_queries() const { return queries.data != nullptr; }
@@ -63,9 +62,10 @@ __device__ Head find_head(const GroupedAttentionArgs& args, int index, int token
   const int key = index - heads;
   const int value = key - kv_heads;
   if (key < 0) {
-    const int group = heads / kv_heads;
-    return {args.queries[token] + index * size, queries + index / group * group_stride + index % group * size,
-            args.query_norm, true, temperature(args, position)};
+    const SmallDivisor group(SmallDivisor(kv_heads).quotient(heads));
+    return {args.queries[token] + index * size,
+            queries + group.quotient(index) * group_stride + group.remainder(index) * size, args.query_norm, true,
+            temperature(args, position)};
   }
   if (value < 0) return {args.keys[token] + key * size, cached + key * size, args.key_norm, true};
   if (value < kv_heads) return {args.values[token] + value * size, cached + key * size};
@@ -117,17 +117,21 @@ __global__ void __launch_bounds__(kMostThreads)
     rotate_and_append_kernel(const GroupedAttentionArgs args, const Batch batch, const Handover handover) {
   if (handover.has_queries()) let_next_kernel_start();
   const TokenSpan span = span_of(batch);
-  const bool reports = blockIdx.y == 0 && threadIdx.x == 0;
-  for (int index = static_cast<int>(blockIdx.x); index < span.count; index += static_cast<int>(gridDim.x)) {
+  const Split& split = handover.split;
+  const int end = Split::checked_tokens(span, batch.rows.count);
+  for (int index = static_cast<int>(blockIdx.x); index < end; index += static_cast<int>(gridDim.x)) {
     const Place place = find_token(batch.rows, span, index);
-    const bool is_live = place.row < batch.rows.count;
-    is_live ? rotate_and_append_token<kSize>(args, batch.rows, place, handover, index) : wait_for_earlier_kernels();
-    if (reports && handover.is_live != nullptr) handover.is_live[index] = is_live;
+    if (place.row < batch.rows.count) {
+      rotate_and_append_token<kSize>(args, batch.rows, place, handover, index);
+    } else if (blockIdx.y == 0) {
+      wait_for_earlier_kernels();
+      split.mark_dead(index, static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x));
+    }
   }
   if (!handover.has_queries()) __threadfence();
-  if (!reports || blockIdx.x != 0) return;
+  if (blockIdx.x != 0 || blockIdx.y != 0 || threadIdx.x != 0) return;
   wait_for_earlier_kernels();
-  if (handover.span != nullptr) *handover.span = span;
+  if (split.span != nullptr) *split.span = span;
   if (handover.drawn_jobs != nullptr) *handover.drawn_jobs = 0;
 }
 
@@ -204,8 +208,7 @@ void attend_split(const GroupedAttentionArgs& args, const Batch& batch, const At
   rotate_and_append<kSize>(args, batch,
                            {.queries = {queries, int64_t{split.first_query(0, 1)} * kSize},
                             .group_stride = int64_t{split.first_query(1, 0)} * kSize,
-                            .span = split.span,
-                            .is_live = split.is_live},
+                            .split = split},
                            stream);
   launch_decode(CachedHeads<kSize>(args), queries, Sight(batch, args.cache.chunked, mask), split, args.scale, stream);
   merge_parts(split, batch, {args.out, args.gates}, stream);

@@ -189,10 +189,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const TokenSpan span = span_of(batch);
   const int warp = static_cast<int>((block - absorbing_blocks) * gridDim.y + blockIdx.y) * kWarps + warp_index();
   const int warps = static_cast<int>((gridDim.x - absorbing_blocks) * gridDim.y) * kWarps;
-  for (int index = warp; index < span.count; index += warps) {
-    const bool is_live = append<kRotates>(args, batch.rows, span, index);
+  for (int index = warp; index < Split::checked_tokens(span, batch.rows.count); index += warps) {
+    if (append<kRotates>(args, batch.rows, span, index)) continue;
     wait_for_earlier_kernels();
-    split.is_live[index] = is_live;
+    split.mark_dead(index, lane_index(), kWarpSize);
   }
   if (warp != 0) return;
   wait_for_earlier_kernels();
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 template <bool kGates>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     expand_kernel(const LatentAttentionArgs args, const Batch batch, const PerToken<const bf16> latents,
-                  const bool* is_live) {
+                  const Parts* parts) {
   constexpr int kQuarters = kLatentSize / WarpWeights::kInputs;
   constexpr int kRowPieces = kHeadSize / kBlocksPerHead / kPieceValues;
   __shared__ Floats quarters[kQuarters][kMmaRows][kRowPieces];
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   for (int first = blockIdx.y * kMmaRows; first < span.count; first += gridDim.y * kMmaRows) {
     const int count = min(span.count - first, kMmaRows);
     const int token = span.first + first + summed_row;
-    const bool sums = summed_row < count && is_live[first + summed_row];
+    const bool sums = summed_row < count && parts[(first + summed_row) * args.heads].count > 0;
     const uint4 gate = kGates && summed_row < count ? load_piece(args.gates[token] + column) : uint4{};
     Floats products[2];
     weights.multiply({latents[first] + head * kLatentSize + first_input, latents.stride}, count, products);
@@ -310,7 +310,7 @@ void attend_absorbed(const LatentAttentionArgs& args, const Batch& batch, const 
   launch_decode(cache, latents.data, Sight(batch, /*chunked=*/false, mask), split, args.scale, stream);
   merge_parts(split, batch, {.out = latents, .starts_at_span = true}, stream);
   launch(args.gates.data != nullptr ? expand_kernel<true> : expand_kernel<false>,
-         {product_grid(args.heads, tokens, 0), kThreads}, stream, args, batch, latents, split.is_live);
+         {product_grid(args.heads, tokens, 0), kThreads}, stream, args, batch, latents, split.parts);
 }
 
 }  // namespace attention

@@ -55,11 +55,12 @@ class Line {
  public:
   __device__ Line(const Sight& sight, const Split& split) : sight_(sight), split_(split) {
     const int rows = sight.batch.rows.count;
-    if (split.query_tiles(sight.batch.rows.max_row_tokens) > 1) team_ = choose_team();
-    const int teams = split.blocks / team_;
-    share_ = max(ceil_div(sum_over_rows(rows, [&](int row) { return strands(row) * tiles(row); }), teams), 1);
-    const auto shares = [&](int row) { return strands(row) * ceil_div(tiles(row), share_); };
-    pads_ = share_ > 1 && sum_over_rows(rows, shares) <= teams;
+    if (split.query_tiles(sight.batch.rows.max_row_tokens) > 1) team_ = SmallDivisor(choose_team());
+    const int teams = team_.quotient(split.blocks);
+    const unsigned all_tiles = sum_over_rows(rows, [&](int row) { return strands(row) * tiles(row); });
+    share_ = SmallDivisor(max(static_cast<int>(ceil_div<unsigned>(all_tiles, teams)), 1));
+    const auto shares = [&](int row) { return strands(row) * share_.ceiling(tiles(row)); };
+    pads_ = share_.value() > 1 && sum_over_rows(rows, shares) <= teams;
   }
 
   // Calls visit(part) for each of this block's parts.
@@ -67,22 +68,24 @@ class Line {
   __device__ void for_each_part(const Visit& visit) const {
     const int rows = sight_.batch.rows.count;
     const int block = static_cast<int>(blockIdx.x);
-    for (int done = 0; done < share_;) {
+    const int share = share_.value();
+    const SmallDivisor kv_heads(split_.kv_heads);
+    for (int done = 0; done < share;) {
       const Place place =
-          locate(rows, block / team_ * share_ + done, [&](int row) { return strands(row) * length(row); });
+          locate(rows, team_.quotient(block) * share + done, [&](int row) { return strands(row) * length(row); });
       if (place.row == rows) return;
       const DeviceRow row = sight_.row_at(place.row);
-      const int strand = place.offset / length(place.row);
-      const int skipped = place.offset % length(place.row);
+      const int strand = static_cast<int>(static_cast<unsigned>(place.offset) / length(place.row));
+      const int skipped = place.offset - strand * length(place.row);
       const int left = tiles(place.row) - skipped;
-      const int taken = min(left, share_ - done);
-      const int query_tile = strand / split_.kv_heads * team_ + block % team_;
-      const Parts parts{split_.block_result(block), static_cast<int16_t>(team_ * Split::kTileQueries),
-                        static_cast<int16_t>(skipped == 0 ? 1 + ceil_div(left - taken, share_) : 0)};
+      const int taken = min(left, share - done);
+      const int query_tile = kv_heads.quotient(strand) * team_.value() + team_.remainder(block);
+      const Parts parts{split_.block_result(block), static_cast<int16_t>(team_.value() * Split::kTileQueries),
+                        static_cast<int16_t>(skipped == 0 ? 1 + share_.ceiling(left - taken) : 0)};
       if (query_tile < split_.query_tiles(row.token_count)) {
-        visit(Part{row, strand % split_.kv_heads, query_tile, sight_.first_tile(row) + skipped, taken, parts});
+        visit(Part{row, kv_heads.remainder(strand), query_tile, sight_.first_tile(row) + skipped, taken, parts});
       }
-      done += pads_ ? share_ : taken;
+      done += pads_ ? share : taken;
     }
   }
 
@@ -91,11 +94,8 @@ class Line {
 
   __device__ int tiles(int row) const { return sight_.tiles(sight_.row_at(row)); }
   __device__ int query_tiles(int row) const { return split_.query_tiles(sight_.row_at(row).token_count); }
-  __device__ int length(int row) const { return pads_ ? round_up(tiles(row), share_) : tiles(row); }
-
-  __device__ int strands(int row) const {
-    return split_.kv_heads * (team_ == 1 ? query_tiles(row) : ceil_div(query_tiles(row), team_));
-  }
+  __device__ int strands(int row) const { return split_.kv_heads * team_.ceiling(query_tiles(row)); }
+  __device__ int length(int row) const { return pads_ ? share_.ceiling(tiles(row)) * share_.value() : tiles(row); }
 
   // The size that leaves the fewest blocks idle on a typical row, with a penalty for reading its keys again and again.
   // Each lane tries one.
@@ -103,17 +103,18 @@ class Line {
     const int rows = sight_.batch.rows.count;
     const int keys = max(sum_over_rows(rows, [&](int row) { return tiles(row); }), 1);
     const int work = sum_over_rows(rows, [&](int row) { return tiles(row) * query_tiles(row); });
-    const int typical = max((work + keys / 2) / keys, 1);
-    const int team = min(lane_index() + 1, min(kLargestTeam, split_.blocks));
-    const float time = __fdividef(ceil_div(typical, team) * (1 + __fdividef(0.25F, team)), split_.blocks / team);
+    const int typical = max(__float2int_rn(__fdividef(work, keys)), 1);
+    const SmallDivisor team(min(lane_index() + 1, min(kLargestTeam, split_.blocks)));
+    const float time =
+        __fdividef(team.ceiling(typical) * (1 + __fdividef(0.25F, team.value())), team.quotient(split_.blocks));
     const unsigned least = __reduce_min_sync(kAllLanes, __float_as_uint(time));
     return __ffs(__ballot_sync(kAllLanes, __float_as_uint(time) == least));
   }
 
   const Sight& sight_;
   const Split& split_;
-  int team_ = 1;
-  int share_;  // Of a team, in tiles.
+  SmallDivisor team_;
+  SmallDivisor share_;  // Of a team, in tiles.
   bool pads_;
 };
 

@@ -9,6 +9,23 @@
 
 namespace headrace::cuda::attention {
 
+// Divides numbers from 0 to 2^20 in a tenth of the instructions that `/` takes. A block's first load waits for them.
+class SmallDivisor {
+ public:
+  __device__ explicit SmallDivisor(int value = 1) : value_(value), inverse_(inverse(value)) {}
+
+  __device__ int value() const { return value_; }
+  __device__ int quotient(int number) const { return static_cast<int>((static_cast<float>(number) + 0.5F) * inverse_); }
+  __device__ int remainder(int number) const { return number - quotient(number) * value_; }
+  __device__ int ceiling(int number) const { return quotient(number + value_ - 1); }
+
+ private:
+  __device__ static float inverse(int value) { return __fdividef(1, static_cast<float>(value)); }
+
+  int value_;
+  float inverse_;
+};
+
 // The row as a cache sees it: a chunk is a sequence of its own.
 __device__ inline DeviceRow as_cached(const DeviceRow& row, bool chunked) {
   return {.first_token = row.first_token,
@@ -25,17 +42,9 @@ HEADRACE_PORTABLE int key_count(const DeviceRow& row) {
 // The sum of size_of(row) over the rows before `end`. A whole warp calls it with the same arguments.
 template <typename SizeOf>
 __device__ inline int sum_over_rows(int end, const SizeOf& size_of) {
-  constexpr int kInFlight = 4;
   int sum = 0;
 #pragma unroll 1
-  for (int first = lane_index(); first < end; first += kInFlight * kWarpSize) {
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int row = first + i * kWarpSize;
-      const int size = size_of(min(row, end - 1));
-      sum += row < end ? size : 0;
-    }
-  }
+  for (int row = lane_index(); row < end; row += kWarpSize) sum += size_of(row);
   return __reduce_add_sync(kAllLanes, sum);
 }
 
@@ -98,9 +107,10 @@ __device__ inline bool is_spare(const Batch& batch, int index) {
 // Finds the span's token number `index`. If it is dead, the place's row is the number of rows. The search starts where
 // rows of equal length would have it. A whole warp calls it with the same arguments.
 __device__ inline Place find_token(const Rows& rows, TokenSpan span, int index) {
-  const int guess = index / rows.max_row_tokens;
+  const int guess = SmallDivisor(rows.max_row_tokens).quotient(index);
+  const SmallDivisor count(rows.count);
   for (int first = 0; first < rows.count; first += kWarpSize) {
-    const int row = (guess + first + lane_index()) % rows.count;
+    const int row = count.remainder(guess + first + lane_index());
     const unsigned offset = static_cast<unsigned>(span.first + index) - rows.rows[row].first_token;
     const int finder = __ffs(__ballot_sync(kAllLanes, offset < static_cast<unsigned>(rows.rows[row].token_count))) - 1;
     if (finder < 0) continue;

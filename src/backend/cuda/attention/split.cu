@@ -27,14 +27,21 @@ struct Sum {
   // Adds every `ways`-th part of a query, from number `part` on.
   __device__ void add(const Split& split, int query, const Parts& parts, int part, int ways, int column) {
     constexpr int kInFlight = 6;
-    while (part < parts.count) {
+    const int stride = ways * parts.stride;
+    const unsigned result_bytes = split.value_size * sizeof(bf16);
+    const auto* pieces_at = reinterpret_cast<const std::byte*>(split.values + column);
+    unsigned result = parts.origin + part * parts.stride;
+    unsigned source = part == 0 ? query : result;
+    for (int left = parts.count - part; left > 0; left -= kInFlight * ways) {
       uint4 pieces[kInFlight];
       float log_sums[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i, part += ways) {
-        const int64_t result = i == 0 && part == 0 ? query : parts.origin + part * parts.stride;
-        pieces[i] = part < parts.count ? load_piece(split.values + result * split.value_size + column) : uint4{};
-        log_sums[i] = part < parts.count ? split.log_sums[result] : -INFINITY;
+      for (int i = 0; i < kInFlight; ++i) {
+        const auto* at = reinterpret_cast<const bf16*>(pieces_at + uint64_t{source} * result_bytes);
+        pieces[i] = i * ways < left ? load_piece(at) : uint4{};
+        log_sums[i] = i * ways < left ? split.log_sums[source] : -INFINITY;
+        result += stride;
+        source = result;
       }
       float next = largest;
 #pragma unroll
@@ -59,7 +66,8 @@ struct Sum {
 
 // The grid runs over tokens and their output. Four neighbouring pieces of it are merged by 2^log_ways quads of a warp,
 // each of which takes some of the parts. A chain of latencies, so nothing after the wait divides.
-__global__ void __launch_bounds__(kThreads, 4)
+template <bool kLoops>
+__global__ void __launch_bounds__(kThreads, kLoops ? 3 : 4)
     merge_kernel(const Split split, const Batch batch, const Merged to, int log_ways, int log_value_size) {
   let_next_kernel_start();
   int index = static_cast<int>(blockIdx.x);
@@ -71,17 +79,15 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int column = ((quad >> log_ways) * kQuad + lane_index() % kQuad) * kPieceValues;
   const int head = column >> log_value_size;
   const bool exists = head < split.kv_heads * split.group;
-  int first_query = exists ? split.first_query(head / split.group, 0) + head % split.group : 0;
-  asm volatile("" : "+r"(first_query));
+  int query = exists ? split.first_query(head / split.group, index) + head % split.group : 0;
+  asm volatile("" : "+r"(query));
   wait_for_earlier_kernels();
 
+  Parts parts = split.parts[query];
   const TokenSpan span = *split.span;
-  do {  // The first loads need not wait for the span.
-    const int query = first_query + index * split.group;
-    Parts parts = split.parts[query];
-    const bool is_live = split.is_live[index] && index < span.count && exists;
-    if (!is_live) parts.count = 0;
-    const bool stores = is_live && way == 0;
+  while (true) {
+    if (!exists) parts.count = 0;
+    const bool stores = parts.count > 0 && way == 0;
     const int token = (starts_at_span ? 0 : span.first) + index;
     const uint4 gate = stores && gates.data != nullptr ? load_piece(gates[token] + column) : uint4{};
     Sum sum;
@@ -92,7 +98,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     const uint4 piece = transpose_in_quad(sum.piece.rounded());
     if (stores) store_piece(out[token] + column, gates.data != nullptr ? gated(piece, gate) : piece);
     index += static_cast<int>(gridDim.x);
-  } while (index < span.count);
+    if (!kLoops || index >= span.count) return;
+    query += static_cast<int>(gridDim.x) * split.group;
+    parts = split.parts[query];
+  }
 }
 
 // Blocks start early, wherever the attention has finished. If they are few, they must not crowd the first
@@ -111,8 +120,9 @@ void merge_parts(const Split& split, const Batch& batch, const Merged& to, cudaS
   const unsigned ways = std::clamp(kRowsThatFillTheDevice / std::bit_ceil(rows), 1U, kMostWays);
   const int threads = round_up<int>(split.kv_heads * split.group * split.value_size / kPieceValues * ways, kWarpSize);
   const dim3 grid(batch.grid_tokens(), ceil_div(threads, kThreads));
-  launch(merge_kernel, {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, batch, to,
-         std::countr_zero(ways), std::countr_zero<unsigned>(split.value_size));
+  launch(batch.grid_tokens() < split.tokens ? merge_kernel<true> : merge_kernel<false>,
+         {grid, std::min(threads, kThreads), spacing_bytes(grid)}, stream, split, batch, to, std::countr_zero(ways),
+         std::countr_zero<unsigned>(split.value_size));
 }
 
 }  // namespace headrace::cuda::attention

@@ -32,9 +32,8 @@ struct Split {
   int value_size = 0;  // A power of two.
   int tokens = 0;
   int blocks = 0;
-  TokenSpan* span = nullptr;  // This and the next are set by the kernel that appends the tokens.
-  bool* is_live = nullptr;    // [tokens], within the span
-  Parts* parts = nullptr;     // [queries()], of live tokens
+  TokenSpan* span = nullptr;  // Set by the kernel that appends the tokens.
+  Parts* parts = nullptr;     // [queries()]. That kernel leaves none to dead tokens, up to checked_tokens().
   bf16* values = nullptr;     // [result][value_size], in the order of Flash::piece
   float* log_sums = nullptr;  // [result]
 
@@ -42,11 +41,22 @@ struct Split {
     Split split{kv_heads, heads / kv_heads, value_size, tokens, blocks};
     const int64_t results = split.block_result(blocks);
     split.span = carver.take<TokenSpan>(1);
-    split.is_live = carver.take<bool>(tokens);
     split.parts = carver.take<Parts>(split.queries());
     split.values = carver.take<bf16>(results * value_size);
     split.log_sums = carver.take<float>(results);
     return split;
+  }
+
+  // The merge looks at so many tokens.
+  HEADRACE_PORTABLE static int checked_tokens(TokenSpan span, int rows) {
+    return span.count > rows ? span.count : rows;
+  }
+
+  // Threads number `thread` of `threads` call it together.
+  HEADRACE_PORTABLE void mark_dead(int token, int thread, int threads) const {
+    for (int head = thread; head < kv_heads * group; head += threads) {
+      parts[first_query(head / group, token) + head % group].count = 0;
+    }
   }
 
   // Queries are numbered as [kv_heads][tokens][group].
