@@ -46,24 +46,33 @@ class Bench {
     fill_randomly(projected_);
   }
 
-  double time_mixer(decltype(delta_rule_decode)* mix, Schedule schedule) {
+  // A snapshot lies one token before its row's end.
+  double time_mixer(decltype(delta_rule_decode)* mix, Schedule schedule, int snapshots_in_row = 0) {
     std::vector<DeviceRow> rows;
+    std::vector<DeviceSnapshot> snapshots;
     for (int step = 0; step < schedule.steps(); ++step) {
       for (int row = 0; row < schedule.rows; ++row) {
         const int list = row * schedule.slots();
         rows.push_back({row * schedule.tokens, schedule.tokens, position(schedule, step), {}, 0, list, list});
+        rows.back().first_snapshot = row;
+        rows.back().snapshot_count = snapshots_in_row;
+        snapshots.push_back({schedule.tokens - 1, list + schedule.slots() / 2});
       }
     }
     const DeviceArray<DeviceRow> device_rows(rows);
+    const DeviceArray<DeviceSnapshot> device_snapshots(snapshots);
     return time(schedule, [&](cudaStream_t stream, int call) {
       DeltaRuleArgs args = layers_[call % kLayers].args();
       args.arena = {.base = base(), .page_bytes = page_bytes_};
-      args.state_index = call % schedule.slots();
+      args.state_index = call % (schedule.slots() / (1 + snapshots_in_row));
       args.projected = {projected_.data(), kStride};
       args.out = {out_.data(), layer_.channels};
       args.workspace = workspace_.data();
       const auto* pages = reinterpret_cast<const Page*>(numbers_.data());
-      mix(args, {device_rows.data() + schedule.step(call) * schedule.rows, pages, schedule.rows, rows.data()}, stream);
+      mix(args,
+          {device_rows.data() + schedule.step(call) * schedule.rows, pages, schedule.rows, rows.data(), schedule.tokens,
+           schedule.rows * schedule.tokens, device_snapshots.data(), snapshots.data()},
+          stream);
     });
   }
 
@@ -139,13 +148,15 @@ void report(std::string_view name, const reference::MixerShape& shape, std::stri
     fmt::print("{} {:14} {:4} x {:4} tokens {:8.2f} us\n", name, what, schedule.rows, schedule.tokens, microseconds);
   };
   for (const int rows : {1, 2, 3, 8, 17, 64, 256}) {
-    if (only != "pool") print("mixer decode", {rows, 1}, bench.time_mixer(delta_rule_decode, {rows, 1}));
-    if (only == "mixer") continue;
-    print("pool, no ring", {rows, 1}, bench.time_pool({rows, 1}, false));
-    for (const int tokens : {1, 4}) print("pool with ring", {rows, tokens}, bench.time_pool({rows, tokens}, true));
+    for (const Schedule schedule : {Schedule{rows, 1}, {rows, 4}}) {
+      if (only != "pool") print("mixer decode", schedule, bench.time_mixer(delta_rule_decode, schedule));
+      if (only != "mixer") print("pool, no ring", schedule, bench.time_pool(schedule, false));
+      if (only != "mixer") print("pool with ring", schedule, bench.time_pool(schedule, true));
+    }
   }
   for (const Schedule schedule : {Schedule{1, 37}, {1, 700}, {1, 8192}, {8, 1024}, {256, 32}}) {
     if (only != "pool") print("mixer prefill", schedule, bench.time_mixer(delta_rule_prefill, schedule));
+    if (only != "pool") print("with snapshots", schedule, bench.time_mixer(delta_rule_prefill, schedule, 1));
     if (only != "mixer") print("pool prefill", schedule, bench.time_pool(schedule, false));
   }
 }

@@ -48,7 +48,8 @@ struct Record {
 // Of one head. A slot's heads are consecutive.
 struct alignas(kAlignment) Ring {
   int32_t position;  // How many tokens the checkpoint holds. records[0] is the next.
-  int32_t padding[31];
+  uint32_t readers;  // Zero between calls. A GPU counts here the blocks that have read a ring which they will empty.
+  int32_t padding[30];
   Record records[kRingTokens];
 };
 
@@ -104,10 +105,12 @@ struct Row {
   Slot to;              // Without it nothing is written.
 
   // How many records lie between the checkpoint of `from` and the row's first token.
-  HEADRACE_PORTABLE int pending(int head) const { return from.rings == nullptr ? 0 : pending_in(from.rings[head]); }
+  HEADRACE_PORTABLE int pending(int head) const {
+    return from.rings == nullptr ? 0 : pending_after(from.rings[head].position);
+  }
 
-  HEADRACE_PORTABLE int pending_in(const Ring& ring) const {
-    const int64_t count = int64_t{position} - ring.position;
+  HEADRACE_PORTABLE int pending_after(int32_t checkpoint) const {
+    const int64_t count = int64_t{position} - checkpoint;
     return count < 0 ? 0 : (count > kRingTokens ? kRingTokens : static_cast<int>(count));
   }
 

@@ -123,10 +123,4 @@ __device__ inline void load_outputs(ChunkRecord& record, uint4 (&outputs)[kGroup
   }
 }
 
-// Adds to a 16 x 8 tile the dot products of two rows and one column from each quad, whose lanes give 8 terms each.
-__device__ inline void add_dot_products(float (&tile)[4], uint4 even_row, uint4 odd_row, uint4 column) {
-  mma_bf16(tile, {even_row.x, odd_row.x, even_row.y, odd_row.y}, column.x, column.y);
-  mma_bf16(tile, {even_row.z, odd_row.z, even_row.w, odd_row.w}, column.z, column.w);
-}
-
 }  // namespace headrace::cuda::delta_rule

@@ -37,7 +37,7 @@ size_t delta_rule_workspace_bytes(int heads, const StepLimits& limits);
 void delta_rule_decode(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
 
 // Advances each row by its tokens, of which it has at least one. The rows are in the order of their tokens.
-// It also writes their snapshots.
+// It also writes their snapshots, each of which follows one of its row's tokens, to slots that no row reads or writes.
 void delta_rule_prefill(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream);
 
 }  // namespace headrace::cuda

@@ -9,7 +9,7 @@ namespace headrace::cuda::delta_rule {
 
 inline constexpr int kEarlierTokens = kFilterTaps - 1;
 
-__device__ inline StateLayout page_layout() { return {Type::kFloat32, kStateValues, true}; }
+HEADRACE_PORTABLE StateLayout page_layout() { return {Type::kFloat32, kStateValues, true}; }
 __device__ inline Normalizer mixer_normalizer() { return {true, 0.0883883476F}; }  // 1 / sqrt(kHeadSize)
 
 // Where things start in a token's projection.
@@ -18,7 +18,8 @@ class Columns {
   __device__ Columns(const DeltaRuleArgs& args, int head) : args_(args), head_(head) {}
 
   __device__ int of(int part) const {
-    return (part * args_.key_heads + (part == kValue ? head_ : head_ / (args_.heads / args_.key_heads))) * kHeadSize;
+    return (part * args_.key_heads + (part == kValue ? head_ : key_head_of(head_, args_.heads, args_.key_heads))) *
+           kHeadSize;
   }
 
   // The low-rank vector, or else the head's own values.
@@ -37,16 +38,22 @@ class Columns {
   int head_;
 };
 
+// This block's page of the state slot that starts at `list` in Rows::pages.
+__device__ inline Slot mixer_slot(const DeltaRuleArgs& args, const Rows& rows, int list) {
+  std::byte* page =
+      list == DeviceRow::kNoState ? nullptr : args.arena.at<std::byte>(rows.pages[list + args.state_index]);
+  return PageLayout{args.heads, args.key_heads}.slot(page);
+}
+
 // A row of the step, as a row of the pool that this block's pages are.
-__device__ inline Row mixer_row(const DeltaRuleArgs& args, const Rows& rows, int index) {
-  const DeviceRow row = rows.rows[index];
+__device__ inline Row mixer_row(const DeltaRuleArgs& args, const Rows& rows, const DeviceRow& row) {
   if (row.token_count == 0) return {};
-  const auto slot = [&](int list) {
-    std::byte* page =
-        list == DeviceRow::kNoState ? nullptr : args.arena.at<std::byte>(rows.pages[list + args.state_index]);
-    return PageLayout{args.heads, args.key_heads}.slot(page);
-  };
-  return {true, row.first_token, row.token_count, row.position, slot(row.read_state), slot(row.write_state)};
+  return {true,
+          row.first_token,
+          row.token_count,
+          row.position,
+          mixer_slot(args, rows, row.read_state),
+          mixer_slot(args, rows, row.write_state)};
 }
 
 // The inputs to the convolution of the token at this position, laid out as in its projection.

@@ -2,6 +2,7 @@
 // norm behind it.
 #include "backend/cuda/delta_rule/mixer.cuh"
 #include "backend/cuda/delta_rule/prepare.cuh"
+#include "core/error.h"
 
 namespace headrace::cuda {
 namespace delta_rule {
@@ -11,7 +12,20 @@ struct MixerRows {
   DeltaRuleArgs args;
   Rows rows;
 
-  __device__ Row operator()(int index) const { return mixer_row(args, rows, index); }
+  __device__ Row row(int index) const { return mixer_row(args, rows, rows.rows[index]); }
+
+  __device__ void list_snapshots(const Plan& plan) const {
+    for (int index = threadIdx.x; index < rows.count; index += kPlanThreads) {
+      const DeviceRow& row = rows.rows[index];
+      if (row.snapshot_count == 0) continue;
+      PlannedSnapshot* planned = plan.snapshots;
+      for (int earlier = 0; earlier < index; ++earlier) planned += rows.rows[earlier].snapshot_count;
+      for (int i = 0; i < row.snapshot_count; ++i) {
+        const DeviceSnapshot snapshot = rows.snapshots[row.first_snapshot + i];
+        planned[i] = {row.first_token + snapshot.position - row.position, mixer_slot(args, rows, snapshot.state)};
+      }
+    }
+  }
 };
 
 // A head's low-rank up projection, in shared memory in the order in which lanes read it.
@@ -125,11 +139,11 @@ class MixerFront {
 
   __device__ void enter(const Chunk& chunk) {
     const Row& row = plan_.rows[chunk.row].row;
-    const int earlier = static_cast<int>(min(own_pair(), kEarlierTokens - 1)) - kEarlierTokens;
-    if (chunk.first > row.first_token) {
-      earlier_ = args_.projected[chunk.first + earlier];
+    const int earlier = chunk.first + static_cast<int>(min(own_pair(), kEarlierTokens - 1)) - kEarlierTokens;
+    if (earlier >= row.first_token) {
+      earlier_ = args_.projected[earlier];
     } else {
-      earlier_ = row.from ? window_of(args_, row.from, row.position + earlier) : nullptr;
+      earlier_ = row.from ? window_of(args_, row.from, row.position + earlier - row.first_token) : nullptr;
     }
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
@@ -265,21 +279,26 @@ __device__ void finish_chunk(const DeltaRuleArgs& args, const Chunk& chunk, cons
   }
 }
 
-// A warp leaves its head's last inputs in the window. Those from before a short row may have to change slots.
-__device__ void store_window(const DeltaRuleArgs& args, const Row& row) {
+// A warp leaves its head's last inputs before token `end` in the slot's window. Near the row's start some come from the
+// window that the row reads, which its end may overwrite. So heads that share a key leave it to the first of them.
+__device__ void store_window(const DeltaRuleArgs& args, const Row& row, int end, const Slot& slot) {
   constexpr int kRuns = kHeadSize / kLaneChannels;
   const Columns columns(args, blockIdx.x);
+  const bool has_keys = blockIdx.x % (args.heads / args.key_heads) == 0;
   for (int i = threadIdx.x % kWarpSize; i < kEarlierTokens * kConvolvedParts * kRuns; i += kWarpSize) {
-    const int token = row.token_count - 1 - i / kRuns / kConvolvedParts;
-    const int column = columns.of(i / kRuns % kConvolvedParts) + i % kRuns * kLaneChannels;
+    const int part = i / kRuns % kConvolvedParts;
+    if (part != kValue && !has_keys) continue;
+    const int token = end - row.first_token - 1 - i / kRuns / kConvolvedParts;
+    const int column = columns.of(part) + i % kRuns * kLaneChannels;
     uint4 run{};
     if (token >= 0) {
       run = *reinterpret_cast<const uint4*>(args.projected[row.first_token + token] + column);
     } else if (row.from) {
       run = *reinterpret_cast<const uint4*>(window_of(args, row.from, row.position + token) + column);
     }
-    *reinterpret_cast<uint4*>(window_of(args, row.to, row.position + token) + column) = run;
+    *reinterpret_cast<uint4*>(window_of(args, slot, row.position + token) + column) = run;
   }
+  __syncwarp();
 }
 
 template <bool kLowRankGate>
@@ -299,28 +318,57 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize, kFinishBlocksPerMulti
     if (chunk.count > 0) finish_chunk<kLowRankGate>(args, chunk, weights, plan.record(index, blockIdx.x));
   }
   // From the last warp down, since those have the fewest chunks.
-  for (int row = warps - 1 - warp; row < plan.row_count; row += warps) store_window(args, plan.rows[row].row);
+  for (int index = warps - 1 - warp; index < plan.row_count; index += warps) {
+    const RowPlan& row = plan.rows[index];
+    plan.for_each_segment(row, [&](int, int end, const Slot& slot) { store_window(args, row.row, end, slot); });
+  }
+}
+
+// Each snapshot needs room for a chunk in the workspace. Rows that have more than this many take several passes.
+constexpr int kPassSnapshots = 64;
+
+void run_pass(const DeltaRuleArgs& args, const Rows& rows, int snapshots, cudaStream_t stream) {
+  const DeviceRow& last = rows.host_rows[rows.count - 1];
+  Carver carver(args.workspace);
+  const Plan plan = Plan::carve(carver, args.heads, rows.count, last.first_token + last.token_count, snapshots);
+  launch(plan_chunks<MixerRows>, {.grid = 1, .block = kPlanThreads}, stream, MixerRows{args, rows}, plan);
+  prepare_chunks<MixerFront>(args, plan, stream);
+  recur_over_chunks(plan, page_layout(), stream);
+  launch(args.gate_up != nullptr ? finish<true> : finish<false>,
+         {.grid = plan.grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize}, stream,
+         args, plan);
+}
+
+int checked_snapshot_count(const Rows& rows, const DeviceRow& row) {
+  invariant(row.snapshot_count <= kPassSnapshots, "a row has too many snapshots");
+  for (int i = 0; i < row.snapshot_count; ++i) {
+    const int tokens = rows.host_snapshots[row.first_snapshot + i].position - row.position;
+    invariant(tokens > 0 && tokens <= row.token_count, "a snapshot follows none of its row's tokens");
+  }
+  return row.snapshot_count;
 }
 
 }  // namespace
 }  // namespace delta_rule
 
 size_t delta_rule_workspace_bytes(int heads, const StepLimits& limits) {
-  return delta_rule::prefill_workspace_bytes(heads, limits.rows, limits.tokens, 0);
+  return delta_rule::prefill_workspace_bytes(heads, limits.rows, limits.tokens, delta_rule::kPassSnapshots);
 }
 
 void delta_rule_prefill(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream) {
   using namespace delta_rule;
-  if (rows.count == 0) return;
-  const DeviceRow& last = rows.host_rows[rows.count - 1];
-  Carver carver(args.workspace);
-  const Plan plan = Plan::carve(carver, args.heads, rows.count, last.first_token + last.token_count, {});
-  launch(plan_chunks<MixerRows>, {.grid = 1, .block = kPlanThreads}, stream, MixerRows{args, rows}, plan);
-  prepare_chunks<MixerFront>(args, plan, stream);
-  recur_over_chunks(plan, Pool{}, stream);
-  launch(args.gate_up != nullptr ? finish<true> : finish<false>,
-         {.grid = plan.grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize}, stream,
-         args, plan);
+  for (int first = 0; first < rows.count;) {
+    Rows pass = rows;
+    pass.rows += first;
+    pass.host_rows += first;
+    int snapshots = 0;
+    for (pass.count = 0; first < rows.count; ++pass.count, ++first) {
+      const int more = checked_snapshot_count(rows, rows.host_rows[first]);
+      if (snapshots + more > kPassSnapshots) break;
+      snapshots += more;
+    }
+    run_pass(args, pass, snapshots, stream);
+  }
 }
 
 }  // namespace headrace::cuda

@@ -21,6 +21,11 @@ __device__ inline T* in_global(T* pointer) {
   return pointer;
 }
 
+// head / (heads / key_heads), exactly, for a fifth of the instructions.
+__device__ inline int key_head_of(int head, int heads, int key_heads) {
+  return static_cast<int>(__fdividef((head + 0.5F) * key_heads, heads));
+}
+
 // One instruction each: the library's forms spend three more on subnormal numbers.
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -56,9 +61,35 @@ __device__ inline uint32_t pack(float first, float second, Type type) {
   return type == Type::kFloat16 ? reinterpret_cast<const uint32_t&>(halves) : pack_bf16(first, second);
 }
 
+// Adds to a 16 x 8 tile the dot products of two rows and one column from each quad, whose lanes give 8 terms each.
+__device__ inline void add_dot_products(float (&tile)[4], uint4 even_row, uint4 odd_row, uint4 column) {
+  mma_bf16(tile, {even_row.x, odd_row.x, even_row.y, odd_row.y}, column.x, column.y);
+  mma_bf16(tile, {even_row.z, odd_row.z, even_row.w, odd_row.w}, column.z, column.w);
+}
+
+// The same additions as warp_sum<kLanes>() of each sum, but at every stage a lane hands half of its sums over. Each
+// kLanes / kCount consecutive lanes get one of the totals.
+template <int kLanes, int kCount>
+__device__ inline float scatter_sums(const float (&sums)[kCount]) {
+  if constexpr (kCount == 1) {
+    return warp_sum<kLanes>(sums[0]);
+  } else {
+    const bool upper = (threadIdx.x & kLanes / 2) != 0;
+    float kept[kCount / 2];
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float low = sums[i];
+      const float high = sums[i + kCount / 2];
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kLanes / 2);
+    }
+    return scatter_sums<kLanes / 2>(kept);
+  }
+}
+
 // From a head's decay inputs, with their bias, to exp(g) in [0, 1]. `Decay` has the three forms.
 class DecayForm {
  public:
+  DecayForm() = default;
   __device__ DecayForm(const float* log_rates, float lower_bound, int head)
       : is_direct_(log_rates == nullptr), log_rate_(is_direct_ ? 0.0F : log_rates[head]), lower_bound_(lower_bound) {}
 
@@ -85,18 +116,23 @@ class DecayForm {
     return fmaxf(x, 0.0F) + (small < 0x1p-8F ? small * (kLog2E - 0.5F * kLog2E * small) : fast_log2(1.0F + small));
   }
 
-  bool is_direct_;
-  float log_rate_;
-  float lower_bound_;
+  bool is_direct_ = true;
+  float log_rate_ = 0;
+  float lower_bound_ = 0;
 };
 
 // What multiplies a key or a query, given the sum of its squares.
-struct Normalizer {
-  bool normalize;
-  float scale;
+class Normalizer {
+ public:
+  __device__ Normalizer(bool normalize, float scale)
+      : weight_(normalize ? 1.0F : 0.0F), offset_(normalize ? 1e-6F : 1.0F), scale_(scale) {}
 
-  __device__ float key(float squares) const { return normalize ? fast_rsqrt(squares + 1e-6F) : 1.0F; }
-  __device__ float query(float squares) const { return scale * key(squares); }
+  __device__ float key(float squares) const { return fast_rsqrt(__fmaf_rn(squares, weight_, offset_)); }
+  __device__ float query(float squares) const { return scale_ * key(squares); }
+
+ private:
+  float weight_, offset_;  // Either form without a branch.
+  float scale_;
 };
 
 // How the heads of a slot lie.

@@ -37,7 +37,7 @@ struct Strided {
 __device__ inline Strided part_of(const Operation& operation, Part part, int head) {
   if (part == kDecay) return Strided::of(operation.decay.input, head * (operation.decay.per_channel ? kHeadSize : 1));
   if (part == kValue) return Strided::of(operation.value, head * kHeadSize);
-  const int key_head = head * operation.key_heads / operation.heads;
+  const int key_head = key_head_of(head, operation.heads, operation.key_heads);
   return Strided::of(part == kQuery ? operation.query : operation.key, key_head * kHeadSize);
 }
 

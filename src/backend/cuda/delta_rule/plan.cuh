@@ -15,6 +15,12 @@ struct RowPlan {
   int first_snapshot;
 };
 
+// The state before token `end` goes to the slot, if there is one.
+struct PlannedSnapshot {
+  int end;
+  Slot slot;
+};
+
 struct alignas(16) Chunk {
   int row;
   int first;  // Token.
@@ -27,9 +33,9 @@ struct alignas(16) Chunk {
 // The workspace. Chunks are numbered without a scan: one spare number for each row and each snapshot makes room for the
 // ragged chunk that it ends with.
 struct Plan {
-  int heads, row_count, chunk_count;
-  Snapshots snapshots;
+  int heads, row_count, snapshot_count, chunk_count;
   RowPlan* rows;
+  PlannedSnapshot* snapshots;  // Ascending.
   Chunk* chunks;
   ChunkRecord* records;
 
@@ -37,13 +43,14 @@ struct Plan {
     return tokens / kChunkTokens + rows + snapshots;
   }
 
-  static Plan carve(Carver& carver, int heads, int rows, int tokens, const Snapshots& snapshots) {
-    const int chunks = chunks_before(tokens, rows, snapshots.count);
+  static Plan carve(Carver& carver, int heads, int rows, int tokens, int snapshots) {
+    const int chunks = chunks_before(tokens, rows, snapshots);
     return {heads,
             rows,
-            chunks,
             snapshots,
+            chunks,
             carver.take<RowPlan>(rows),
+            carver.take<PlannedSnapshot>(snapshots),
             carver.take<Chunk>(chunks),
             carver.take<ChunkRecord>(int64_t{chunks} * heads)};
   }
@@ -56,15 +63,15 @@ struct Plan {
     return dim3(heads, std::min(resident, ceil_div(chunk_count, warps)));
   }
 
-  // A snapshot ends a chunk. Calls visit(first token, end token, snapshot) for each run of the row's tokens that ends
-  // in one, and with snapshot -1 for the rest.
+  // A snapshot ends a chunk. Calls visit(first token, end token, the slot for the state there) for each run of the
+  // row's tokens that ends in one, and then for the rest.
   template <typename Visit>
   __device__ __forceinline__ void for_each_segment(const RowPlan& plan, const Visit& visit) const {
     const int row_end = plan.row.first_token + plan.row.token_count;
     for (int first = plan.row.first_token, index = plan.first_snapshot;; ++index) {
-      const bool is_snapshot = plan.row.live && index < snapshots.count && snapshots.ends[index] <= row_end;
-      const int end = is_snapshot ? max(snapshots.ends[index], int64_t{first}) : row_end;
-      visit(first, end, is_snapshot ? index : -1);
+      const bool is_snapshot = plan.row.live && index < snapshot_count && snapshots[index].end <= row_end;
+      const int end = is_snapshot ? max(snapshots[index].end, first) : row_end;
+      visit(first, end, is_snapshot ? snapshots[index].slot : plan.row.to);
       if (!is_snapshot) return;
       first = end;
     }
@@ -72,36 +79,39 @@ struct Plan {
 
   __device__ RowPlan plan_row(const Row& row, int index) const {
     int snapshot = 0;
-    for (int end = snapshots.count; snapshot < end;) {
+    for (int end = snapshot_count; snapshot < end;) {
       const int middle = (snapshot + end) / 2;
-      if (snapshots.ends[middle] <= row.first_token) {
+      if (snapshots[middle].end <= row.first_token) {
         snapshot = middle + 1;
       } else {
         end = middle;
       }
     }
     RowPlan plan{row, row.pending(0), chunks_before(row.first_token, index, snapshot), 0, snapshot};
-    for_each_segment(plan, [&](int first, int end, int) { plan.chunks += ceil_div(end - first, int{kChunkTokens}); });
+    for_each_segment(plan,
+                     [&](int first, int end, const Slot&) { plan.chunks += ceil_div(end - first, int{kChunkTokens}); });
     return plan;
   }
 };
 
 inline constexpr int kPlanThreads = 1024;
 
-// One block. `row_at` gives the Row for an index.
-template <typename RowAt>
-__global__ void __launch_bounds__(kPlanThreads) plan_chunks(const __grid_constant__ RowAt row_at, Plan plan) {
+// One block. The source has row(index), and list_snapshots(plan), which the whole block calls.
+template <typename Source>
+__global__ void __launch_bounds__(kPlanThreads) plan_chunks(const __grid_constant__ Source source, Plan plan) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
   for (int chunk = threadIdx.x; chunk < plan.chunk_count; chunk += kPlanThreads) plan.chunks[chunk] = {};
+  source.list_snapshots(plan);
+  __syncthreads();
   for (int row = threadIdx.x; row < plan.row_count; row += kPlanThreads) {
-    plan.rows[row] = plan.plan_row(row_at(row), row);
+    plan.rows[row] = plan.plan_row(source.row(row), row);
   }
   __syncthreads();
   for (int row = threadIdx.x / kWarpSize; row < plan.row_count; row += kPlanThreads / kWarpSize) {
     const RowPlan row_plan = plan.rows[row];
     Chunk* chunks = plan.chunks + row_plan.first_chunk;
-    plan.for_each_segment(row_plan, [&](int first, int end, int) {
+    plan.for_each_segment(row_plan, [&](int first, int end, const Slot&) {
       const int count = ceil_div(end - first, int{kChunkTokens});
       for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) {
         const int token = first + i * kChunkTokens;
@@ -113,7 +123,7 @@ __global__ void __launch_bounds__(kPlanThreads) plan_chunks(const __grid_constan
   }
 }
 
-// Takes each row's state through its chunks' records, and writes it and the snapshots, whose slots are the pool's.
-void recur_over_chunks(const Plan& plan, const Pool& pool, cudaStream_t stream);
+// Takes each row's state through its chunks' records, and writes it and the snapshots.
+void recur_over_chunks(const Plan& plan, StateLayout layout, cudaStream_t stream);
 
 }  // namespace headrace::cuda::delta_rule

@@ -1,203 +1,286 @@
-// The bare operation for a few tokens a row. Tokens pass through shared memory in rounds, and the inputs of one round
-// are on their way while the state takes the round before.
-#include "backend/cuda/delta_rule/operands.cuh"
+// The bare operation for a few tokens a row, which pass through shared memory in rounds.
+#include "backend/cuda/delta_rule/pool_tokens.cuh"
 #include "backend/cuda/delta_rule/state_source.cuh"
 
 namespace headrace::cuda::delta_rule {
 namespace {
 
-constexpr int kRoundTokens = 4;
-constexpr int kSingleRowBlocks = 3;  // On a multiprocessor.
+using Slice = StateSlice<4>;
+constexpr int kResidentSlices = 6;  // On a multiprocessor.
 
-struct Round {
-  Token tokens[kRoundTokens];
-  alignas(16) float scalars[kRoundTokens][kParts];  // The scales of the query and the key, and with the value beta.
+// Takes the state through a round's tokens, of which the first has `out`, `records` and `kept`.
+template <typename Tile, typename After>
+__device__ void advance_round(const Operation& operation, Tile& state, const Token* tokens, int count, uint16_t* out,
+                              Record* records, const After& after) {
+  out = in_global(out) + state.own_value();
+  const auto emit = [&](int /*t*/, float output) {
+    *out = pack(output, 0, operation.type);
+    out += operation.out.stride;
+  };
+  state.advance(tokens, count, {operation.normalize, operation.scale}, records, emit, after);
+}
+
+// A word or a byte of memory, and what it held when it was read.
+struct alignas(16) Assumption {
+  const void* address = nullptr;
+  bool is_byte = false;
+  int value = 0;
+
+  __device__ int read() const {
+    int actual = 0;
+    if (address != nullptr && !is_byte) actual = __ldcg(static_cast<const int*>(address));
+    if (address != nullptr && is_byte) actual = __ldcg(static_cast<const uint8_t*>(address));
+    return actual;
+  }
 };
 
-// A warp prepares one part of some of a round's tokens, four channels to a lane.
-template <int kWarps>
-class RoundMaker {
- public:
-  __device__ RoundMaker(const Operation& operation, int head)
-      : operation_(operation),
-        warp_(uniform_warp_index()),
-        source_(part_of(operation, part(), head)),
-        beta_source_(Strided::of(operation.beta, head)),
-        form_(operation.decay.log_rate, operation.decay.lower_bound, head) {
-#pragma unroll
-    for (int c = 0; c < 4; ++c) bias_[c] = load_decay_bias(operation.decay, head, channel() + c);
+// Batch::row() by a warp, whose first lanes each read one word of the row's entries.
+__device__ Row assume_row(const Batch& batch, const Pool& pool, int index, Assumption& assumption) {
+  enum Entry { kStart, kEnd, kRead, kWrite, kPosition, kHasState };
+  const auto array_of = [&](int entry) {
+    return entry <= kEnd ? batch.starts : entry == kRead ? batch.read : entry == kWrite ? batch.write : batch.positions;
+  };
+  const int own = threadIdx.x % kWarpSize / 2;
+  const int half = threadIdx.x % 2;
+  if (const Indices array = array_of(own); own < kHasState && array && (array.wide || half == 0)) {
+    assumption.address =
+        static_cast<const int*>(array.data) + (index + (own == kEnd ? 1 : 0)) * (array.wide ? 2 : 1) + half;
+  }
+  if (own == kHasState && batch.has_state != nullptr) assumption = {batch.has_state + index, true};
+  assumption.value = assumption.read();
+  const auto word = [&](int lane) { return __shfl_sync(kAllLanes, assumption.value, lane); };
+  const auto entry = [&](int i) {
+    const int low = word(2 * i);
+    const int high = word(2 * i + 1);
+    return array_of(i).wide ? int64_t{high} << 32 | static_cast<uint32_t>(low) : low;
+  };
+  return batch.row(pool, index,
+                   {entry(kStart), entry(kEnd), entry(kRead), entry(kWrite), entry(kPosition),
+                    word(2 * kHasState) != 0 || batch.has_state == nullptr});
+}
+
+// A slice's work, down to its addresses. One warp works it out, and it holds as long as the assumptions do.
+struct alignas(16) SliceJob {
+  TokenSources sources;
+  const std::byte* from;
+  const Record* pending;
+  uint16_t* out;
+  int count, lag;
+  HeadWrites writes;
+  uint32_t* readers;  // Of a ring that the row both reads and empties.
+};
+
+template <int kTokens>
+struct SliceShared {
+  SliceJob job;
+  Assumption assumptions[kWarpSize];
+  Mbarrier arrived;
+  std::byte* kept[kTokens];
+  Token tokens[kTokens];
+  Record pending[kRingTokens];  // Left out for a pool without rings.
+};
+
+// By one warp, which also starts to bring the state into the L2 cache.
+__device__ void plan_slice(const Operation& operation, SliceJob& job, Assumption* assumptions) {
+  const int head = Slice::head();
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const StateLayout layout = StateLayout::of(operation.pool);
+  Assumption assumption;
+  HeadRow row{assume_row(operation.batch, operation.pool, blockIdx.y, assumption)};
+  const std::byte* from = row.from ? layout.state(row.from, head) : nullptr;
+  const Ring* ring = row.from.rings != nullptr ? row.from.rings + head : nullptr;
+  const int value_bytes = kHeadSize * bytes_of(layout.type);
+  if (lane == 0 && from != nullptr)
+    prefetch_to_l2(from + Slice::first_value() * value_bytes, Slice::kOwned * value_bytes);
+  if (ring != nullptr) {
+    Assumption header{&ring->position};
+    header.value = header.read();
+    if (lane == kWarpSize - 1) assumption = header;
+    row.lag = row.pending_after(header.value);
+    if (lane == 0 && row.lag > 0 && Slice::first_value() == 0) prefetch_to_l2(ring->records, row.lag * sizeof(Record));
+  }
+  assumptions[lane] = assumption;
+  if (lane != 0) return;
+  const auto writes = HeadWrites::of(row, layout, head);
+  const bool empties = writes.header != nullptr && row.from.rings == row.to.rings;
+  job = {{operation, head, row.first_token},
+         from,
+         row.lag > 0 ? ring->records : nullptr,
+         output_of(operation, row.first_token, head),
+         row.token_count,
+         row.lag,
+         writes,
+         empties ? &row.to.rings[head].readers : nullptr};
+}
+
+// Until the kernels before this one have ended, they may still change the indices and the rings. So the job that is
+// planned before then is a guess, which is checked while its state and tokens are already on their way.
+template <int kTokens>
+__global__ void __launch_bounds__(Slice::kThreads, kResidentSlices)
+    decode_slices(const __grid_constant__ Operation operation, const __grid_constant__ TokenStates token_states) {
+  auto& shared = dynamic_shared<SliceShared<kTokens>>();
+  const SliceJob& job = shared.job;
+  const int warp = uniform_warp_index();
+  const bool keeps = token_states.tokens > 0;
+  if (threadIdx.x == kWarpSize) {
+    shared.arrived.init(1);
+    Mbarrier::publish();
+  }
+  Slice::Tile state(Slice::first_value());
+  TokenMaker<kTokens> maker(operation);
+  const auto make_round = [&](int first) {
+    if (keeps && threadIdx.x < kTokens) {
+      shared.kept[threadIdx.x] =
+          token_states.at(operation.pool, operation.heads, blockIdx.y, first + threadIdx.x, Slice::head());
+    }
+    maker.make(shared.tokens);
+  };
+
+  for (int attempt = 0;; ++attempt) {
+    if (warp == 0) plan_slice(operation, shared.job, shared.assumptions);
+    __syncthreads();
+    const Assumption assumed = shared.assumptions[threadIdx.x % kWarpSize];
+    const TokenSources sources = job.sources;
+    const std::byte* from = job.from;
+    const int count = job.count;
+    const uint32_t pending_bytes = job.lag * sizeof(Record);
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    maker.load(sources, 0, count);
+    maker.load_weights(Slice::head());
+    const int actual = assumed.read();
+    state.clear();
+    if (from != nullptr) state.load(in_global(from), operation.pool.type);
+    if (warp == 1 && elect_one()) {
+      shared.arrived.arrive_expecting(pending_bytes);
+      if (pending_bytes > 0) bulk_copy(shared.pending, job.pending, pending_bytes, shared.arrived);
+    }
+    make_round(0);
+    shared.arrived.wait(attempt % 2);
+    if (__syncthreads_and(actual == assumed.value)) break;
   }
 
-  // Of the round that starts at the row's token `first`.
-  __device__ void load(const Row& row, int first) {
+  // One of the head's blocks writes what they have in common: where that matters, the last to have read the ring.
+  unsigned turn = threadIdx.x == 0 ? blockIdx.x % Slice::kBlocks : 0;
+  if (threadIdx.x == 0 && job.readers != nullptr) turn = atomicInc(in_global(job.readers), Slice::kBlocks - 1);
+  state.replay(shared.pending, job.lag);
+  state.store(job.writes.before, operation.pool.type);
+  const int total = __shfl_sync(kAllLanes, job.count, 0);  // Known to be uniform.
+  for (int first = 0;;) {
+    const int count = min(total - first, kTokens);
+    Record* records = job.writes.records != nullptr ? job.writes.records + first : nullptr;
+    advance_round(operation, state, shared.tokens, count, job.out + first * operation.out.stride, records, [&](int t) {
+      if (keeps) state.store(shared.kept[t], operation.pool.type);
+    });
+    if (records != nullptr && warp == 0 && __any_sync(kAllLanes, turn == Slice::kBlocks - 1)) {
 #pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      const bool exists = first + slot(i) < row.token_count;
-      const int token = row.first_token + first + slot(i);
-      const uint16_t* scalar = is_one_decay() ? source_[token] : beta_source_[token];
-      if (exists && !is_one_decay()) inputs_[i] = *reinterpret_cast<const uint2*>(source_[token] + channel());
-      if (exists) scalars_[i] = *in_global(scalar);
-    }
-  }
-
-  // From what was loaded last. Tokens past the row's end come out as anything.
-  __device__ void make(Round& round) const {
-    float x[kTurns * 4];
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      const uint32_t both = scalars_[i] * 0x10001U;
-      const float2 low = unpack(is_one_decay() ? both : inputs_[i].x, operation_.type);
-      const float2 high = unpack(is_one_decay() ? both : inputs_[i].y, operation_.type);
-      x[4 * i] = low.x, x[4 * i + 1] = low.y, x[4 * i + 2] = high.x, x[4 * i + 3] = high.y;
-    }
-    if (part() == kDecay) {
-#pragma unroll
-      for (int i = 0; i < kTurns * 4; ++i) x[i] += widen_decay_bias(operation_.decay, bias_[i % 4]);
-      form_.apply(x);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kTurns; ++i) {
-        const float scalar = scalar_of(x + 4 * i, scalars_[i]);
-        if (channel() == 0) round.scalars[slot(i)][part()] = scalar;
+      for (int t = 0; t < kTokens; ++t) {
+        if (t < count) record_keys(shared.tokens[t], records[t]);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      *reinterpret_cast<float4*>(round.tokens[slot(i)].parts[part()] + channel()) = {x[4 * i], x[4 * i + 1],
-                                                                                     x[4 * i + 2], x[4 * i + 3]};
-    }
+    first += kTokens;
+    if (first >= total) break;
+    maker.load(job.sources, first, total - first);
+    __syncthreads();
+    make_round(first);
+    __syncthreads();
   }
+  state.store(job.writes.after, operation.pool.type);
+  if (turn == Slice::kBlocks - 1) job.writes.write_header();
+}
 
- private:
-  static constexpr int kTurns = kRoundTokens * kParts / kWarps;
+constexpr int kStreamTokens = RowStream::kThreads / kHeadSize;
 
-  // Neighbouring warps share a part, so that each scheduler gets its share of the decays.
-  __device__ Part part() const { return Part(warp_ / (kWarps / kParts)); }
-  __device__ int slot(int turn) const { return warp_ % (kWarps / kParts) * kTurns + turn; }
-  __device__ static int channel() { return threadIdx.x % kWarpSize * 4; }
-  __device__ bool is_one_decay() const { return part() == kDecay && !operation_.decay.per_channel; }
-
-  __device__ float scalar_of(const float* x, uint32_t beta) const {
-    const float squares = warp_sum(__fmaf_rn(x[3], x[3], __fmaf_rn(x[2], x[2], __fmaf_rn(x[1], x[1], x[0] * x[0]))));
-    const Normalizer normalizer{operation_.normalize, operation_.scale};
-    const float scale = part() == kQuery ? normalizer.query(squares) : normalizer.key(squares);
-    return part() == kValue ? widen_beta(operation_, beta) : scale;
-  }
-
-  const Operation& operation_;
-  int warp_;
-  Strided source_, beta_source_;
-  DecayForm form_;
-  uint32_t bias_[4];
-  uint2 inputs_[kTurns] = {};
-  uint32_t scalars_[kTurns] = {};  // A head's one decay, or else beta.
-};
-
-template <typename Source>
-struct Shared {
-  typename Source::Shared source;
-  Round rounds[2];  // A warp can be one round ahead of another.
+struct StreamShared {
+  RowStream::Shared source;
+  Token rounds[2][kStreamTokens];  // A warp can be one round ahead of another.
 };
 
 // The kernels before this one may still be changing the indices and the state, so what is found here is only a hint.
-template <typename Source>
 __device__ void prefetch_first_row(const Operation& operation) {
   const Indices read = operation.batch.read;
-  const int row = blockIdx.y;
+  const int row = RowStream::index(0);
   const Slot slot =
       operation.pool.at(read ? load_from_l2(static_cast<const int*>(read.data) + row * (read.wide ? 2 : 1)) : row);
   if (!slot) return;
-  const StateLayout layout = StateLayout::of(operation.pool);
-  const int value_bytes = kHeadSize * bytes_of(layout.type);
-  prefetch_to_l2(layout.state(slot, Source::head()) + Source::first_value() * value_bytes,
-                 Source::kOwned * value_bytes);
-  if (slot.rings != nullptr && Source::first_value() == 0) prefetch_to_l2(slot.rings + Source::head(), sizeof(Ring));
+  prefetch_to_l2(StateLayout::of(operation.pool).state(slot, RowStream::head()),
+                 kStateValues * bytes_of(operation.pool.type));
+  prefetch_to_l2(slot.rings + RowStream::head(), sizeof(Ring));
 }
 
-template <typename Source>
-__global__ void __launch_bounds__(Source::kStateThreads, Source::kCluster > 1 ? kSingleRowBlocks : 1)
-    decode_pool(const __grid_constant__ Operation operation, const __grid_constant__ TokenStates token_states) {
-  auto& shared = dynamic_shared<Shared<Source>>();
-  if (threadIdx.x == 0) prefetch_first_row<Source>(operation);
+// The inputs of one round are on their way while the state takes the round before.
+__global__ void __launch_bounds__(RowStream::kThreads, 1) decode_streams(const __grid_constant__ Operation operation) {
+  auto& shared = dynamic_shared<StreamShared>();
+  if (threadIdx.x == 0) prefetch_first_row(operation);
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  const int head = Source::head();
+  const int head = RowStream::head();
+  const int warp = uniform_warp_index();
+  const int own_token = warp / (kHeadSize / kWarpSize);
   const StateLayout layout = StateLayout::of(operation.pool);
-  typename Source::Tile state(Source::first_value());
-  RoundMaker<Source::kStateThreads / kWarpSize> maker(operation, head);
-  const auto row_at = [&](int index) { return load_row(operation.batch, operation.pool, index); };
-  Source source(shared.source, operation.batch.rows, layout, row_at, state);
-  maker.load(source.row(0), 0);
+  RowStream::Tile state(0);
+  RowStream source(shared.source, operation.batch.rows, layout,
+                   [&](int i) { return load_row(operation.batch, operation.pool, i); });
+  TokenMaker<1> maker(operation);
+  const TokenSources sources(operation, head, own_token);
+  const auto load = [&](const Row& row, int first) {
+    maker.load(sources, row.first_token + first, row.token_count - first - own_token);
+  };
+  load(source.row(0), 0);
+  maker.load_weights(head);
 
   unsigned rounds = 0;
   for (int i = 0; i < source.count(); ++i) {
     const HeadRow& row = source.row(i);
-    const int count = row.token_count;
-    Record* record = nullptr;
-    for (int first = 0; first == 0 || first < count; first += kRoundTokens) {
-      Round& round = shared.rounds[rounds++ % 2];
-      maker.make(round);
-      if (first + kRoundTokens < count) {
-        maker.load(row, first + kRoundTokens);
+    const auto writes = HeadWrites::of(row, layout, head);
+    for (int first = 0; first == 0 || first < row.token_count; first += kStreamTokens) {
+      const int count = min(row.token_count - first, kStreamTokens);
+      Token* tokens = shared.rounds[rounds++ % 2];
+      if (own_token < count) maker.make(tokens + own_token);
+      if (first + kStreamTokens < row.token_count) {
+        load(row, first + kStreamTokens);
       } else if (i + 1 < source.count()) {
-        maker.load(source.row(i + 1), 0);
+        load(source.row(i + 1), 0);
       }
       if (first == 0) {
         source.take(i, state);
-        record = row.begin(state, layout, head);
+        state.store(writes.before, layout.type);
       } else {
         __syncthreads();
       }
-
-      uint16_t* out = output_of(operation, row.first_token + first, head) + state.own_value();
-      const auto step = [&](int t) {
-        const float* scalars = round.scalars[t];
-        const float output = state.step(round.tokens[t], {scalars[kQuery], scalars[kKey], scalars[kValue]}, record);
-        if (record != nullptr) ++record;
-        return output;
-      };
-      const auto store_output = [&](int t, float output) {
-        if (state.is_owner()) out[t * operation.out.stride] = pack(output, 0, operation.type);
-      };
-      if (count - first >= kRoundTokens && first >= token_states.tokens) {
-        // Unrolled, the sums of one output overlap the next step.
-        float outputs[kRoundTokens];
-#pragma unroll
-        for (int t = 0; t < kRoundTokens; ++t) outputs[t] = step(t);
-#pragma unroll
-        for (int t = 0; t < kRoundTokens; ++t) store_output(t, outputs[t]);
-        continue;
-      }
-#pragma unroll 1
-      for (int t = 0; t < min(count - first, kRoundTokens); ++t) {
-        store_output(t, step(t));
-        if (first + t >= token_states.tokens) continue;
-        std::byte* kept = token_states.at(operation.pool, operation.heads, source.index(i), first + t, head);
-        if (kept != nullptr) state.store(in_global(kept), layout.type);
-      }
+      Record* records = writes.records != nullptr ? writes.records + first : nullptr;
+      if (records != nullptr && warp < count) record_keys(tokens[warp], records[warp]);
+      advance_round(operation, state, tokens, count, output_of(operation, row.first_token + first, head), records,
+                    [](int) {});
     }
-    row.end(state, layout, head);
+    state.store(writes.after, layout.type);
+    if (threadIdx.x == 0) writes.write_header();
   }
 }
 
-template <typename Source>
-void launch_decode(const Operation& operation, const TokenStates& token_states, cudaStream_t stream) {
-  launch(decode_pool<Source>,
-         {.grid = Source::grid(operation.heads, operation.batch.rows),
-          .block = Source::kStateThreads,
-          .shared_bytes = sizeof(Shared<Source>),
-          .cluster = operation.pool.rings != nullptr ? Source::kCluster : 1U},
+template <int kTokens>
+void launch_slices(const Operation& operation, const TokenStates& token_states, cudaStream_t stream) {
+  launch(decode_slices<kTokens>,
+         {.grid = Slice::grid(operation.heads, operation.batch.rows),
+          .block = Slice::kThreads,
+          .shared_bytes = sizeof(SliceShared<kTokens>) - (operation.pool.rings != nullptr ? 0 : sizeof(Ring::records))},
          stream, operation, token_states);
 }
 
 }  // namespace
 
 void decode(const Operation& operation, const TokenStates& token_states, cudaStream_t stream) {
-  // Whether all blocks are resident at once. Only a ring needs them to form clusters, which pack less well.
-  const int resident =
-      (operation.pool.rings != nullptr ? kSingleRowBlocks - 1 : kSingleRowBlocks) * multiprocessor_count();
-  const bool few = int64_t{operation.batch.rows} * operation.heads * SingleRow::kCluster <= resident;
-  (few ? launch_decode<SingleRow> : launch_decode<RowStream>)(operation, token_states, stream);
+  const Batch& batch = operation.batch;
+  const bool many = batch.rows * operation.heads * Slice::kBlocks > kResidentSlices * multiprocessor_count();
+  if (many && operation.pool.rings != nullptr && token_states.tokens == 0) {
+    launch(decode_streams,
+           {.grid = RowStream::grid(operation.heads, batch.rows),
+            .block = RowStream::kThreads,
+            .shared_bytes = sizeof(StreamShared)},
+           stream, operation);
+  } else {
+    (batch.tokens <= batch.rows ? launch_slices<1> : launch_slices<4>)(operation, token_states, stream);
+  }
 }
 
 }  // namespace headrace::cuda::delta_rule

@@ -8,8 +8,16 @@ namespace {
 struct PoolRows {
   Batch batch;
   Pool pool;
+  Snapshots snapshots;
 
-  __device__ Row operator()(int index) const { return load_row(batch, pool, index); }
+  __device__ Row row(int index) const { return load_row(batch, pool, index); }
+
+  __device__ void list_snapshots(const Plan& plan) const {
+    for (int i = threadIdx.x; i < snapshots.count; i += kPlanThreads) {
+      const int64_t end = snapshots.ends[i];
+      plan.snapshots[i] = {end > batch.tokens ? batch.tokens + 1 : batch.clamp_token(end), pool.at(snapshots.slots[i])};
+    }
+  }
 };
 
 // Each lane fetches what it will read itself.
@@ -141,7 +149,7 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize, kFinishBlocksPerMulti
 
 size_t prefill_workspace_bytes(int heads, int rows, int tokens, int snapshots) {
   Carver carver;
-  Plan::carve(carver, heads, rows, tokens, {.count = snapshots});
+  Plan::carve(carver, heads, rows, tokens, snapshots);
   return carver.bytes();
 }
 
@@ -149,10 +157,11 @@ void prefill(const Operation& operation, const Snapshots& snapshots, void* works
   const Batch& batch = operation.batch;
   if (batch.rows == 0) return;
   Carver carver(workspace);
-  const Plan plan = Plan::carve(carver, operation.heads, batch.rows, batch.tokens, snapshots);
-  launch(plan_chunks<PoolRows>, {.grid = 1, .block = kPlanThreads}, stream, PoolRows{batch, operation.pool}, plan);
+  const Plan plan = Plan::carve(carver, operation.heads, batch.rows, batch.tokens, snapshots.count);
+  launch(plan_chunks<PoolRows>, {.grid = 1, .block = kPlanThreads}, stream, PoolRows{batch, operation.pool, snapshots},
+         plan);
   prepare_chunks<PoolFront>(operation, plan, stream);
-  recur_over_chunks(plan, operation.pool, stream);
+  recur_over_chunks(plan, StateLayout::of(operation.pool), stream);
   launch(finish, {.grid = plan.grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize},
          stream, operation, plan);
 }

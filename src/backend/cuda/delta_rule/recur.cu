@@ -20,7 +20,7 @@ constexpr int kShallowBlocksPerMultiprocessor = 2;
 struct alignas(sizeof(OperandBlock)) Stage {
   Transition transition;
   ValueHalf values;
-  Barrier full, empty;
+  Mbarrier full, empty;
 };
 
 template <int kStages>
@@ -71,7 +71,7 @@ __device__ __forceinline__ void load_state(State& state, const RowPlan& plan, St
           *reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint16_t*>(stored) + value * kHeadSize + key));
       x = pair.x, y = pair.y;
     });
-    pin(state);  // Or the compiler carries the state as integers, and copies it in every chunk.
+    pin(flat(state));  // Or the compiler carries the state as integers, and copies it in every chunk.
   }
 #pragma unroll 1
   for (int i = 0; i < plan.pending; ++i) {
@@ -128,16 +128,16 @@ __device__ void start_reading(const State& state, const Transition& transition, 
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     pack_tiles(state[2 * step], state[2 * step + 1], rounded[step]);
-    pin(rounded[step]);
+    pin_fragment(rounded[step]);
   }
-  const uint64_t first = transition.decayed[0][kKeySinceStart][0].describe(kGroupStride);
-  warpgroup_fence();
+  const SharedOperand first = transition.decayed[0][kKeySinceStart][0].describe(kGroupStride);
+  wgmma_begin();
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const int offset = step / 2 * kGroupStride + step % 2 * 16 * sizeof(bf16);  // A group lasts two steps.
-    warpgroup_mma(read, rounded[step], first + offset / 16);
+    wgmma_bf16(flat(read), rounded[step], first + offset, true);
   }
-  warpgroup_commit();
+  wgmma_commit();
 }
 
 // What turns the state's products with the keys into the corrections u.
@@ -169,7 +169,7 @@ class Corrector {
 #pragma unroll
     for (int t = 0; t < 2; ++t) mma_bf16(tiles[t], rounded, solution_[t][0], solution_[t][1]);
     pack_tiles(tiles[0], tiles[1], corrections);
-    pin(corrections);
+    pin_fragment(corrections);
   }
 
  private:
@@ -183,7 +183,7 @@ template <int kStages>
 __device__ uint4 advance(State& state, Decays& decays, Pipeline<kStages>& pipeline, bool is_last) {
   Stage& stage = pipeline.stage();
   float read[4][4] = {};
-  pin(read);
+  pin(flat(read));
   start_reading(state, stage.transition, read);
 
   // All this is free while the tensor cores are busy.
@@ -193,24 +193,24 @@ __device__ uint4 advance(State& state, Decays& decays, Pipeline<kStages>& pipeli
 #pragma unroll
     for (int i = 0; i < 4; ++i) state[tile][i] *= i % 2 == 0 ? decays[tile].x : decays[tile].y;
   }
-  pin(state);
+  pin(flat(state));
   pipeline.next();
   if (!is_last) pipeline.stage().full.wait(pipeline.parity());
-  warpgroup_wait();
-  pin(read);
+  wgmma_wait();
+  pin(flat(read));
 
   uint32_t corrections[4];
   corrector.apply(read, corrections);
   float results[2][4] = {};
-  pin(results);
-  warpgroup_fence();
-  warpgroup_mma_transposed(state, corrections, stage.transition.decayed[0][kKeyUntilEnd][0].describe(kGroupStride));
-  warpgroup_mma(results, corrections, stage.transition.token_matrices[0].describe(0));
-  warpgroup_commit();
+  pin(flat(results));
+  wgmma_begin();
+  wgmma_bf16<true>(flat(state), corrections, stage.transition.decayed[0][kKeyUntilEnd][0].describe(kGroupStride), true);
+  wgmma_bf16(flat(results), corrections, stage.transition.token_matrices[0].describe(0), true);
+  wgmma_commit();
   load_decays(pipeline.stage().transition, decays);  // Unused after the last chunk.
-  warpgroup_wait();
-  pin(state);
-  pin(results);
+  wgmma_wait();
+  pin(flat(state));
+  pin(flat(results));
   if (threadIdx.x % kWarpSize == 0) stage.empty.arrive();
 
   uint32_t outputs[4];
@@ -242,7 +242,7 @@ __device__ __forceinline__ void advance_over(State& state, Pipeline<kStages>& pi
   const unsigned stride = heads * unsigned{sizeof(ChunkRecord) / sizeof(uint4)};
   Decays decays;
   load_decays(pipeline.stage().transition, decays);
-  warpgroup_wait();  // Nothing is in flight, but without this the compiler puts a wait before every use of the state.
+  wgmma_wait();  // Nothing is in flight, but without this the compiler puts a wait before every use of the state.
   for (int left = chunks; left > 0; --left, outputs += stride) {
     *outputs = advance(state, decays, pipeline, left == 1);
   }
@@ -250,12 +250,13 @@ __device__ __forceinline__ void advance_over(State& state, Pipeline<kStages>& pi
 
 template <int kStages>
 __global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallowBlocksPerMultiprocessor)
-    recur(const __grid_constant__ Plan plan, const __grid_constant__ Pool pool) {
+    recur(const __grid_constant__ Plan plan, StateLayout layout) {
   Stage* stages = &dynamic_shared<Stage>();
   let_next_kernel_start();
   if (threadIdx.x < kStages) {
-    stages[threadIdx.x].full.initialize(1);
-    stages[threadIdx.x].empty.initialize(kStateWarps);
+    stages[threadIdx.x].full.init(1);
+    stages[threadIdx.x].empty.init(kStateWarps);
+    Mbarrier::publish();
   }
   Pipeline<kStages> pipeline(stages);
   __syncthreads();
@@ -267,28 +268,26 @@ __global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallo
     return;
   }
   const int head = own_head(plan);
-  const StateLayout layout = StateLayout::of(pool);
   State state = {};
   if (row.row.from) load_state(state, row, layout, head);
   int chunk = row.first_chunk;
-  plan.for_each_segment(row, [&](int first, int end, int snapshot) {
+  plan.for_each_segment(row, [&](int first, int end, const Slot& slot) {
     const int chunks = __shfl_sync(kAllLanes, ceil_div(end - first, int{kChunkTokens}), 0);  // Known to be uniform.
     if (chunks > 0) advance_over(state, pipeline, chunks, &plan.record(chunk, head), plan.heads);
     chunk += chunks;
-    const Slot slot = snapshot < 0 ? row.row.to : pool.at(plan.snapshots.slots[snapshot]);
     if (slot) store_checkpoint(state, slot, layout, head, row.row.position + end - row.row.first_token);
   });
 }
 
 }  // namespace
 
-void recur_over_chunks(const Plan& plan, const Pool& pool, cudaStream_t stream) {
+void recur_over_chunks(const Plan& plan, StateLayout layout, cudaStream_t stream) {
   const int blocks = 2 * plan.heads * plan.row_count;
   const bool deep = blocks <= multiprocessor_count();
   launch(
       deep ? recur<kDeepStages> : recur<kShallowStages>,
       {.grid = dim3(blocks), .block = kThreads, .shared_bytes = (deep ? kDeepStages : kShallowStages) * sizeof(Stage)},
-      stream, plan, pool);
+      stream, plan, layout);
 }
 
 }  // namespace headrace::cuda::delta_rule

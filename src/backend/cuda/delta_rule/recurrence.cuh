@@ -9,11 +9,22 @@ namespace headrace::cuda::delta_rule {
 // One head of a token, in shared memory: the query and key before their scales, the value, and exp(g).
 struct alignas(16) Token {
   float parts[kParts][kHeadSize];
+  float4 squares[2];  // Of the query and the key: one sum for each 32 channels.
+  float beta;
+
+  __device__ float total_squares(Part part) const {
+    return (squares[part].x + squares[part].y) + (squares[part].z + squares[part].w);
+  }
 };
 
-struct TokenScalars {
-  float query_scale, key_scale, beta;
-};
+// By one warp. StateTile::advance() writes the rest of the record.
+__device__ inline void record_keys(const Token& token, Record& record) {
+  const auto copy = [lane = threadIdx.x % kWarpSize](const float* from, float* to) {
+    reinterpret_cast<float4*>(in_global(to))[lane] = reinterpret_cast<const float4*>(from)[lane];
+  };
+  copy(token.parts[kDecay], record.decay);
+  copy(token.parts[kKey], record.key);
+}
 
 // A thread's part of one head's state. Each kLanes threads share kValues consecutive values, and split the keys.
 template <int kValues>
@@ -23,10 +34,9 @@ class StateTile {
 
   __device__ explicit StateTile(int first_of_block) : first_(first_of_block + threadIdx.x / kLanes * kValues) {}
 
-  // The value of which step() returns the output. kLanes / kValues threads have each, and one of them owns it.
+  // The value whose outputs the thread gets, if it gets any. kLanes / kValues / 2 threads do, numbered by copy_index().
   __device__ int own_value() const { return first_ + lane() / kCopies; }
-  __device__ static bool is_owner() { return lane() % kCopies == 0; }
-  __device__ static unsigned copy_index() { return lane() % kCopies; }
+  __device__ static unsigned copy_index() { return lane() % (kCopies / 2); }
 
   __device__ void clear() {
     for_each([](float4& keys, int) { keys = {}; });
@@ -44,7 +54,10 @@ class StateTile {
     });
   }
 
+  // Unless `state` is null.
   __device__ void store(void* state, Type type) {
+    if (state == nullptr) return;
+    state = in_global(state);
     if (type == Type::kFloat32) {
       auto* runs = static_cast<float4*>(state) + first_run();
       return for_each([&](float4 keys, int offset) { runs[offset] = keys; });
@@ -62,21 +75,47 @@ class StateTile {
     }
   }
 
-  // Returns the output of own_value(), and leaves the token in `record` unless that is null.
-  __device__ float step(const Token& token, TokenScalars scalars, Record* record) {
-    const Keys factors = Keys::load(token.parts[kDecay]);
-    const Keys key = Keys::load(token.parts[kKey]);
-    const Keys query = Keys::load(token.parts[kQuery]);
-    decay(factors);
-    const float error = __fmaf_rn(-scalars.key_scale, times(key), token.parts[kValue][own_value()]);
-    const float correction = __fmul_rn(__fmul_rn(scalars.beta, scalars.key_scale), error);
-    Corrections corrections;
+  // Takes the state through the tokens, and leaves their corrections in `records` unless that is
+  // null. Calls emit(t, the output of own_value()), and after(t) while the state is that after token t.
+  //
+  // A token's query is summed over the lanes along with the next token's key, so that each waits for only one sum.
+  template <typename Emit, typename After>
+  __device__ void advance(const Token* tokens, int count, Normalizer normalizer, Record* records, const Emit& emit,
+                          const After& after) {
+    const bool has_outputs = lane() % kCopies >= kCopies / 2;
+    float by_query[kValues] = {};
+    float query_scale = 0;
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) {
+      const auto& parts = tokens[t].parts;
+      const float key_scale = normalizer.key(tokens[t].total_squares(kKey));
+      const Keys key = Keys::load(parts[kKey]);
+      decay(Keys::load(parts[kDecay]));
+      float sums[2 * kValues];
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) corrections.of[i] = __shfl_sync(kAllLanes, correction, i * kCopies, kLanes);
-    correct(key, corrections);
-    if (record != nullptr && is_owner()) in_global(record)->correction[own_value()] = correction;
-    if (record != nullptr && first_ == 0) factors.store(in_global(record)->decay), key.store(in_global(record)->key);
-    return scalars.query_scale * times(query);
+      for (int i = 0; i < kValues; ++i) sums[2 * i] = rows_[i].dot(key), sums[2 * i + 1] = by_query[i];
+      const float sum = scatter_sums<kLanes>(sums);
+      const float error = __fmaf_rn(-key_scale, sum, parts[kValue][own_value()]);
+      const float correction = __fmul_rn(__fmul_rn(tokens[t].beta, key_scale), error);
+      Corrections corrections;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) corrections.of[i] = __shfl_sync(kAllLanes, correction, i * kCopies, kLanes);
+      correct(key, corrections);
+      const Keys query = Keys::load(parts[kQuery]);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) by_query[i] = rows_[i].dot(query);
+      if (records != nullptr && lane() % kCopies == 0) in_global(records)[t].correction[own_value()] = correction;
+      if (has_outputs && t > 0) emit(t - 1, query_scale * sum);
+      query_scale = normalizer.query(tokens[t].total_squares(kQuery));
+      after(t);
+    }
+    const float sum = scatter_sums<kLanes>(by_query);
+    if (has_outputs && count > 0) emit(count - 1, query_scale * sum);
+  }
+
+  template <typename Emit>
+  __device__ void advance(const Token* tokens, int count, Normalizer normalizer, Record* records, const Emit& emit) {
+    advance(tokens, count, normalizer, records, emit, [](int) {});
   }
 
  private:
@@ -98,9 +137,15 @@ class StateTile {
       return keys;
     }
 
-    __device__ void store(float* vector) const {
+    __device__ float dot(const Keys& other) const {
+      float sum = 0;
 #pragma unroll
-      for (int j = 0; j < kRuns; ++j) reinterpret_cast<float4*>(vector)[j * kLanes + lane()] = runs[j];
+      for (int j = 0; j < kRuns; ++j) {
+        const float4 s = runs[j];
+        const float4 x = other.runs[j];
+        sum = __fmaf_rn(s.w, x.w, __fmaf_rn(s.z, x.z, __fmaf_rn(s.y, x.y, __fmaf_rn(s.x, x.x, sum))));
+      }
+      return sum;
     }
   };
 
@@ -129,35 +174,6 @@ class StateTile {
     });
   }
 
-  // Entry own_value() of the state times the vector.
-  __device__ float times(const Keys& vector) {
-    float sums[kValues] = {};
-    for_each([&](float4 s, int offset) {
-      const float4 x = vector.runs[offset / kLanes % kRuns];
-      float& sum = sums[offset / kLanes / kRuns];
-      sum = __fmaf_rn(s.w, x.w, __fmaf_rn(s.z, x.z, __fmaf_rn(s.y, x.y, __fmaf_rn(s.x, x.x, sum))));
-    });
-    return scatter_sums<kLanes>(sums);
-  }
-
-  // The same additions as warp_sum() of each, but at every stage a lane hands half of its sums over.
-  template <int kWidth, int kCount>
-  __device__ static float scatter_sums(const float (&sums)[kCount]) {
-    if constexpr (kCount == 1) {
-      return warp_sum<kWidth>(sums[0]);
-    } else {
-      const bool upper = (threadIdx.x & kWidth / 2) != 0;
-      float kept[kCount / 2];
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) {
-        const float low = sums[i];
-        const float high = sums[i + kCount / 2];
-        kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kWidth / 2);
-      }
-      return scatter_sums<kWidth / 2>(kept);
-    }
-  }
-
   Keys rows_[kValues];
   unsigned first_;
 };
@@ -165,29 +181,30 @@ class StateTile {
 // A row, and how far one head's checkpoint lags behind it.
 struct HeadRow : Row {
   int lag = 0;
+};
 
-  __device__ static HeadRow of(const Row& row, int head) { return {row, row.pending(head)}; }
+// What one head of a row writes to its slot. The header, and the keys of the records, may be written only once every
+// block of the head has read the ring.
+struct HeadWrites {
+  std::byte* before = nullptr;  // Where the state goes before the first token, or after the last.
+  std::byte* after = nullptr;
+  Record* records = nullptr;
+  int32_t* header = nullptr;
+  int32_t position = 0;
 
-  // Before the first token, once every block of the head has read the slot. Returns where the tokens' records go.
-  template <typename Tile>
-  __device__ Record* begin(Tile& state, StateLayout layout, int head) const {
-    if (!defers()) return nullptr;
-    if (!folds(lag)) return to.rings[head].records + lag;
-    write_checkpoint(state, layout, head, position);
-    return to.rings[head].records;
+  __device__ static HeadWrites of(const HeadRow& row, StateLayout layout, int head) {
+    if (!row.to) return {};
+    std::byte* state = layout.state(row.to, head);
+    if (row.to.rings == nullptr) return {.after = state};
+    Ring& ring = row.to.rings[head];
+    if (!row.defers()) return {.after = state, .header = &ring.position, .position = row.position + row.token_count};
+    if (!row.folds(row.lag)) return {.records = ring.records + row.lag};
+    return {.before = state, .records = ring.records, .header = &ring.position, .position = row.position};
   }
 
-  // After the last token.
-  template <typename Tile>
-  __device__ void end(Tile& state, StateLayout layout, int head) const {
-    if (to && !defers()) write_checkpoint(state, layout, head, position + token_count);
-  }
-
- private:
-  template <typename Tile>
-  __device__ void write_checkpoint(Tile& state, StateLayout layout, int head, int at) const {
-    state.store(layout.state(to, head), layout.type);
-    if (to.rings != nullptr && state.own_value() == 0) in_global(to.rings)[head].position = at;
+  // By one thread.
+  __device__ void write_header() const {
+    if (header != nullptr) *in_global(header) = position;
   }
 };
 

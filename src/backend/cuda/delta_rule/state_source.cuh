@@ -1,5 +1,4 @@
-// Two ways to bring a head's state into a block's registers, with its pending records replayed: one for latency and one
-// for bandwidth. Each is made by the whole block from a function that gives a Row for an index.
+// Two ways to bring a head's state into a block's registers, with its pending records replayed.
 #pragma once
 
 #include <algorithm>
@@ -9,67 +8,25 @@
 
 namespace headrace::cuda::delta_rule {
 
-// A cluster takes one head of one row, and splits it along the values.
-class SingleRow {
- public:
-  static constexpr int kCluster = 4;
-  static constexpr int kOwned = kHeadSize / kCluster;
-  using Tile = StateTile<2>;
-  static constexpr int kStateThreads = kOwned / 2 * Tile::kLanes;  // Any further threads get no state.
+// Several blocks share one head of one row, and split it along the values.
+template <int kValues>
+struct StateSlice {
+  static constexpr int kBlocks = 4;
+  static constexpr int kOwned = kHeadSize / kBlocks;
+  using Tile = StateTile<kValues>;
+  static constexpr int kThreads = kOwned / kValues * Tile::kLanes;
 
-  struct alignas(16) Shared {
-    Ring ring;
-    Barrier arrived;
-  };
-
-  static dim3 grid(int heads, int rows) { return dim3(heads * kCluster, rows); }
-  __device__ static int head() { return blockIdx.x / kCluster; }
-  __device__ static int first_value() { return blockIdx.x % kCluster * kOwned; }
-
-  // All records are fetched, so as not to wait for their number.
-  template <typename RowAt>
-  __device__ SingleRow(Shared& shared, int /*rows*/, StateLayout layout, const RowAt& row_at, Tile& state)
-      : shared_(shared), row_{row_at(blockIdx.y)} {
-    if (threadIdx.x == 0 && row_.from.rings != nullptr) {
-      shared.arrived.initialize(1);
-      shared.arrived.arrive_expecting(sizeof(Ring));
-      bulk_copy(shared.ring, row_.from.rings[head()], shared.arrived);
-    }
-    state.clear();
-    if (row_.from && threadIdx.x < kStateThreads) state.load(layout.state(row_.from, head()), layout.type);
-  }
-
-  __device__ int count() const { return 1; }
-  __device__ int index(int /*i*/) const { return blockIdx.y; }
-  __device__ const HeadRow& row(int /*i*/) const { return row_; }
-
-  // Synchronises the block, and then the cluster, whose blocks have then all read the ring.
-  __device__ void take(int /*i*/, Tile& state) {
-    __syncthreads();
-    if (row_.from.rings != nullptr) {
-      shared_.arrived.wait(0);
-      row_.lag = row_.pending_in(shared_.ring);
-    }
-    cluster_arrive();
-    if (threadIdx.x < kStateThreads) state.replay(shared_.ring.records, row_.lag);
-    cluster_wait();
-  }
-
- private:
-  Shared& shared_;
-  HeadRow row_;
+  static dim3 grid(int heads, int rows) { return dim3(heads * kBlocks, rows); }
+  __device__ static int head() { return blockIdx.x / kBlocks; }
+  __device__ static int first_value() { return blockIdx.x % kBlocks * kOwned; }
 };
 
-// A block has a multiprocessor to itself, and takes one head of row after row.
-//
-// With rings most states are only read, and it is fastest to fetch one row ahead and let it leave the L2 cache first.
-// Without them each is written back, and it is fastest to fetch two rows ahead in the ordinary way.
+// A block has a multiprocessor to itself, and takes one head of row after row of a pool with rings. Most states are
+// only read, so it is fastest to fetch one row ahead, and to let it leave the L2 cache first.
 class RowStream {
  public:
-  static constexpr int kCluster = 1;
-  static constexpr int kOwned = kHeadSize;
   using Tile = StateTile<4>;
-  static constexpr int kStateThreads = kOwned / 4 * Tile::kLanes;
+  static constexpr int kThreads = kHeadSize / 4 * Tile::kLanes;
 
   static constexpr int kMostRows = 128;  // Of a block.
   static constexpr int kStages = 2;
@@ -77,7 +34,7 @@ class RowStream {
   struct alignas(128) Stage {
     float state[kStateValues];
     Record records[kRingTokens];
-    Barrier arrived;
+    Mbarrier arrived;
   };
 
   struct Shared {
@@ -89,28 +46,33 @@ class RowStream {
     return dim3(heads, std::min(rows, std::max(multiprocessor_count() / heads, ceil_div(rows, kMostRows))));
   }
   __device__ static int head() { return blockIdx.x; }
-  __device__ static int first_value() { return 0; }
 
+  // By the whole block, from a function that gives a Row for an index.
   template <typename RowAt>
-  __device__ RowStream(Shared& shared, int rows, StateLayout layout, const RowAt& row_at, Tile& /*state*/)
+  __device__ RowStream(Shared& shared, int rows, StateLayout layout, const RowAt& row_at)
       : shared_(shared), layout_(layout), count_(ceil_div(rows - blockIdx.y, gridDim.y)) {
     const int i = threadIdx.x;
-    if (i < count_) shared.rows[i] = HeadRow::of(row_at(index(i)), head());
-    if (i < kStages) shared.stages[i].arrived.initialize(1);
-    if (i < (layout.has_rings ? 1 : kStages)) fetch(i);
+    if (i < count_) {
+      const Row row = row_at(index(i));
+      shared.rows[i] = {row, row.pending(head())};
+    }
+    if (i == 0) {
+      for (Stage& stage : shared.stages) stage.arrived.init(1);
+      Mbarrier::publish();
+      fetch(0);
+    }
     __syncthreads();
   }
 
   __device__ int count() const { return count_; }
-  __device__ int index(int i) const { return blockIdx.y + i * gridDim.y; }
+  __device__ static int index(int i) { return blockIdx.y + i * gridDim.y; }
   __device__ const HeadRow& row(int i) const { return shared_.rows[i]; }
 
   // For each row in turn, dead ones too. Synchronises the block.
   __device__ void take(int i, Tile& state) {
     Stage& stage = shared_.stages[i % kStages];
     stage.arrived.wait(i / kStages % 2);
-    const bool fetches = threadIdx.x == kStateThreads - 1;
-    if (fetches && layout_.has_rings) fetch(i + 1);
+    if (threadIdx.x == kThreads - 1 && i + 1 < count_) fetch(i + 1);
     if (row(i).from) {
       state.load(stage.state, layout_.type);
       state.replay(stage.records, row(i).lag);
@@ -118,19 +80,16 @@ class RowStream {
       state.clear();
     }
     __syncthreads();
-    if (fetches && !layout_.has_rings) fetch(i + kStages);
   }
 
  private:
   __device__ void fetch(int i) {
-    if (i >= count_) return;
     Stage& stage = shared_.stages[i % kStages];
     const Slot from = row(i).from;
     const uint32_t state_bytes = from ? kStateValues * bytes_of(layout_.type) : 0;
     const uint32_t record_bytes = row(i).lag * sizeof(Record);
     stage.arrived.arrive_expecting(state_bytes + record_bytes);
-    if (from && layout_.has_rings) bulk_stream(stage.state, layout_.state(from, head()), state_bytes, stage.arrived);
-    if (from && !layout_.has_rings) bulk_copy(stage.state, layout_.state(from, head()), state_bytes, stage.arrived);
+    if (from) bulk_copy(stage.state, layout_.state(from, head()), state_bytes, stage.arrived, CachePolicy::kEvictFirst);
     if (record_bytes > 0) bulk_copy(stage.records, from.rings[head()].records, record_bytes, stage.arrived);
   }
 

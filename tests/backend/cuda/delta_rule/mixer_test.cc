@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "backend/cuda/delta_rule/device_layer.h"
@@ -28,6 +29,7 @@ struct RowPlan {
   int tokens;
   int read_slot;
   int write_slot;
+  std::map<int, int> snapshots = {};  // Slots for the state after so many of the tokens.
 };
 
 // One step on the device, and its comparison with the reference. Every slot that a row reads starts with a random
@@ -48,8 +50,15 @@ class Scenario {
                        .token_count = plan.tokens,
                        .position = position_of(plan.read_slot),
                        .read_state = plan.read_slot == kNoState ? kNoState : plan.read_slot * kSlotPages,
-                       .write_state = plan.write_slot * kSlotPages});
-      tokens_ += std::max(plan.tokens, 1);
+                       .write_state = plan.write_slot * kSlotPages,
+                       .first_snapshot = static_cast<int>(snapshots_.size()),
+                       .snapshot_count = static_cast<int>(plan.snapshots.size())});
+      for (const auto& [tokens, slot] : plan.snapshots) {
+        snapshots_.push_back({rows_.back().position + tokens, slot * kSlotPages});
+        slots_ = std::max(slots_, slot + 1);
+      }
+      tokens_ += plan.tokens > 0 ? plan.tokens : 3;
+      max_row_tokens_ = std::max(max_row_tokens_, plan.tokens);
       slots_ = std::max({slots_, plan.read_slot + 1, plan.write_slot + 1});
       if (plan.tokens > 0 && plan.read_slot != kNoState) filled_slots_.insert(plan.read_slot);
     }
@@ -80,6 +89,7 @@ class Scenario {
     const DeviceDeltaRule weights(layer);
     const DeviceArray<Page> device_page_lists(page_lists);
     const DeviceArray<DeviceRow> device_rows(rows_);
+    const DeviceArray<DeviceSnapshot> device_snapshots(snapshots_);
     const DeviceArray<bf16> projected(projected_);
     const DeviceArray<bf16> out(tokens_ * out_stride());
     DeltaRuleArgs args = weights.args();
@@ -90,7 +100,10 @@ class Scenario {
     args.workspace = workspace.data();
     check(cudaDeviceSynchronize());
     const auto mix = phase_ == Phase::kDecode ? delta_rule_decode : delta_rule_prefill;
-    mix(args, {device_rows.data(), device_page_lists.data(), count, rows_.data()}, nullptr);
+    mix(args,
+        {device_rows.data(), device_page_lists.data(), count, rows_.data(), max_row_tokens_, tokens_,
+         device_snapshots.data(), snapshots_.data()},
+        nullptr);
     return {out.download(), arena.download(first_byte, pages.size())};
   }
 
@@ -100,25 +113,38 @@ class Scenario {
     State state = row.read_state == kNoState
                       ? layer.zero_state()
                       : read_state(random_page(row.read_state / kSlotPages).data(), row.position);
+    const auto expect_state_in = [&](int list, int position) {
+      const State written = read_state(&result.pages[page_offset(list)], position);
+      EXPECT_LT(relative_error(written.matrices, state.matrices), tolerance.state) << "at " << position;
+      EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(written.window)), std::as_bytes(std::span(state.window))))
+          << "at " << position;
+    };
     std::vector<double> expected;
     std::vector<bf16> actual;
     for (int token = row.first_token; token < row.first_token + row.token_count; ++token) {
       layer.advance(state, &projected_[token * layer.projected_stride()], expected);
       std::copy_n(&result.out[token * out_stride()], layer.channels, std::back_inserter(actual));
+      const int position = row.position + token + 1 - row.first_token;
+      // Decoding can be rolled back to any token.
+      if (phase_ == Phase::kDecode || position == row.position + row.token_count)
+        expect_state_in(row.write_state, position);
+      for (const DeviceSnapshot& snapshot : std::span(snapshots_).subspan(row.first_snapshot, row.snapshot_count)) {
+        if (snapshot.position == position) expect_state_in(snapshot.state, position);
+      }
     }
-    const State written = read_state(&result.pages[page_offset(row.write_state)], row.position + row.token_count);
     EXPECT_LT(relative_error(actual, expected), tolerance.output);
-    EXPECT_LT(relative_error(written.matrices, state.matrices), tolerance.state);
-    EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(written.window)), std::as_bytes(std::span(state.window))));
   }
 
   void expect_nothing_else_written(Result result) const {
     const std::vector<std::byte> before = initial_pages();
     const std::span out_bytes = std::as_writable_bytes(std::span(result.out));
+    const auto restore = [&](int list) {
+      std::copy_n(&before[page_offset(list)], layer.page.bytes(sizeof(bf16)), &result.pages[page_offset(list)]);
+    };
+    for (const DeviceSnapshot& snapshot : snapshots_) restore(snapshot.state);
     for (const DeviceRow& row : rows_) {
       if (row.token_count == 0) continue;
-      const size_t offset = page_offset(row.write_state);
-      std::copy_n(&before[offset], layer.page.bytes(sizeof(bf16)), &result.pages[offset]);
+      restore(row.write_state);
       for (int token = row.first_token; token < row.first_token + row.token_count; ++token) {
         std::fill_n(&out_bytes[token * out_stride() * sizeof(bf16)], layer.channels * sizeof(bf16), kPoison);
       }
@@ -195,7 +221,9 @@ class Scenario {
   Phase phase_;
   int tokens_ = 0;
   int slots_ = 0;
+  int max_row_tokens_ = 1;
   std::vector<DeviceRow> rows_;
+  std::vector<DeviceSnapshot> snapshots_;
   std::set<int> filled_slots_;
   std::vector<bf16> projected_;
 };
@@ -211,7 +239,7 @@ class DeltaRulePhaseTest : public DeltaRuleTest, public testing::WithParamInterf
  protected:
   // In place, without a state, and twice from one slot to another. Slot 5 is idle.
   static Scenario mixed_rows(const reference::MixerShape& shape, int prefill_tokens = 50) {
-    const int tokens = GetParam() == Phase::kDecode ? 1 : prefill_tokens;
+    const int tokens = GetParam() == Phase::kDecode ? 3 : prefill_tokens;
     return {GetParam(), shape, {{tokens, 3, 3}, {tokens, kNoState, 0}, {tokens, 1, 6}, {tokens, 1, 2}}};
   }
 };
@@ -276,42 +304,64 @@ TEST_P(DeltaRulePhaseTest, NeitherTheWorkspaceNorANeighbourMatters) {
   for (const int row : {1, 3}) scenario.expect_row_matches(poisoned, row, scenario.tolerance());
 }
 
-TEST_F(DeltaRuleTest, DecodeSkipsDeadRowsWhileABlockServesMany) {
-  std::vector<RowPlan> plans(37);
-  for (int row = 0; row < std::ssize(plans); ++row) {
-    plans[row] = {row % 7 == 2 ? 0 : 1, row % 5 == 1 ? kNoState : row, row};
+class DeltaRuleRowTokensTest : public DeltaRuleTest, public testing::WithParamInterface<int> {
+ protected:
+  // Of every length up to the most, with dead rows between them. Some start from zero, and some change slots.
+  static std::vector<RowPlan> rows(int count) {
+    std::vector<RowPlan> plans(count);
+    for (int row = 0; row < count; ++row) {
+      plans[row] = {row % 7 == 2 ? 0 : GetParam() - row % GetParam(), row % 5 == 1 ? kNoState : row,
+                    row % 6 == 3 ? count + row / 6 : row};
+    }
+    return plans;
   }
-  Scenario(Phase::kDecode, {32}, plans).expect_matches();
+};
+
+INSTANTIATE_TEST_SUITE_P(, DeltaRuleRowTokensTest, testing::Values(1, 2, 4, 5, kRingTokens));
+
+TEST_P(DeltaRuleRowTokensTest, DecodesWithAClusterForEachHead) {
+  Scenario(Phase::kDecode, {1}, rows(30)).expect_matches();
+  Scenario(Phase::kDecode, {.heads = 2, .key_heads = 1, .low_rank = false}, rows(16)).expect_matches();
 }
 
-// Each position first gets a token that is then rejected, through several folds of the ring and wraps of the window.
+TEST_P(DeltaRuleRowTokensTest, DecodesWhileABlockServesManyRows) {
+  Scenario(Phase::kDecode, {12}, rows(37)).expect_matches();
+  Scenario(Phase::kDecode, {.heads = 12, .key_heads = 4, .low_rank = false}, rows(25)).expect_matches();
+}
+
+// Steps of random lengths keep any number of their tokens, through many folds of the ring and wraps of the window. The
+// rejected ones are NaN.
 TEST_F(DeltaRuleTest, DecodeRollsBackTheStateAndTheWindow) {
   for (const int heads : {2, 34}) {  // A cluster for each head, and too many for that.
     const reference::Mixer layer({heads});
     const DeviceDeltaRule weights(layer);
     const DeviceArray<std::byte> page(layer.page.bytes(sizeof(bf16)));
     const DeviceArray<Page> pages(std::vector{Page{0}});
-    const DeviceArray<bf16> out(layer.channels);
-    const auto decode = [&](const std::vector<bf16>& token, int position, int read_state) {
-      const DeviceArray<bf16> projected(token);
-      const DeviceArray<DeviceRow> row(
-          std::vector{DeviceRow{.token_count = 1, .position = position, .read_state = read_state}});
+    const DeviceArray<bf16> out(kRingTokens * layer.channels);
+    const auto decode = [&](const std::vector<bf16>& tokens, DeviceRow row) {
+      const DeviceArray<bf16> projected(tokens);
+      const DeviceArray<DeviceRow> rows(std::vector{row});
       DeltaRuleArgs args = weights.args();
       args.arena.base = page.data();
       args.projected = {projected.data(), layer.projected_stride()};
       args.out = {out.data(), layer.channels};
       check(cudaDeviceSynchronize());
-      delta_rule_decode(args, {row.data(), pages.data(), 1}, nullptr);
-      return out.download();
+      delta_rule_decode(args, {rows.data(), pages.data(), 1, nullptr, row.token_count, row.token_count}, nullptr);
     };
 
     State state = layer.zero_state();
-    for (int position = 0; position < 2 * kWindowRows + kRingTokens; ++position) {
-      decode(std::vector<bf16>(layer.projected_stride(), bf16(NAN)), position, position == 0 ? kNoState : 0);
-      const auto token = random_vector<bf16>(layer.projected_stride(), 100 + position, 1.5F);
+    for (int step = 0, position = 0; step < 60; ++step) {
+      const int offered = 1 + static_cast<int>(random_bits(1, step) % kRingTokens);
+      const int kept = static_cast<int>(random_bits(2, step) % (offered + 1));
+      auto tokens = random_vector<bf16>(kept * layer.projected_stride(), 100 + step, 1.5F);
+      tokens.resize(offered * layer.projected_stride(), bf16(NAN));
+      decode(tokens, {.token_count = offered, .position = position, .read_state = step == 0 ? kNoState : 0});
+      if (kept == 0) continue;
       std::vector<double> expected;
-      layer.advance(state, token.data(), expected);
-      EXPECT_LT(relative_error(decode(token, position, 0), expected), kDecodeTolerance.output) << "at " << position;
+      for (int t = 0; t < kept; ++t) layer.advance(state, &tokens[t * layer.projected_stride()], expected);
+      EXPECT_LT(relative_error(out.download(0, expected.size()), expected), kDecodeTolerance.output)
+          << "at " << position;
+      position += kept;
     }
   }
 }
@@ -327,6 +377,27 @@ TEST_F(DeltaRuleTest, PrefillTakesRowsOfEveryLength) {
     plans.push_back({tokens, kNoState, 2 * tokens + 1});
   }
   Scenario(Phase::kPrefill, {2}, plans).expect_matches();
+}
+
+// Among the row's first tokens, where the window comes from the slot; at, after and within a chunk; and at the row's
+// end. The first row's last inputs take the window's rows of those before it.
+TEST_F(DeltaRuleTest, PrefillWritesSnapshots) {
+  const std::vector<RowPlan> plans{{10, 1, 1, {{1, 8}, {2, 9}, {9, 10}}},
+                                   {40, 2, 2},
+                                   {70, 3, 4, {{16, 11}, {17, 12}, {45, 13}, {70, 14}}},
+                                   {1, kNoState, 5, {{1, 15}}},
+                                   {33, kNoState, 6, {{2, 16}, {32, 17}}}};
+  Scenario(Phase::kPrefill, {3}, plans).expect_matches();
+  Scenario(Phase::kPrefill, {.heads = 6, .key_heads = 2, .low_rank = false}, plans).expect_matches();
+}
+
+TEST_F(DeltaRuleTest, PrefillTakesMoreSnapshotsThanItsWorkspaceHolds) {
+  std::vector<RowPlan> plans;
+  for (int row = 0; row < 50; ++row) {
+    const int slot = 4 * row;
+    plans.push_back({5 + row % 3, slot, slot, {{1, slot + 1}, {3, slot + 2}, {4, slot + 3}}});
+  }
+  Scenario(Phase::kPrefill, {1}, plans).expect_matches();
 }
 
 // Decays and corrections are small, so that what a token wrote still matters thousands of tokens later.
