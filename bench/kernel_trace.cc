@@ -59,15 +59,15 @@ std::string short_name(const char* mangled) {
   return std::regex_replace(std::regex_replace(name ? name.get() : mangled, noise, ""), noise, "");
 }
 
-// A step runs from its embedding to the next one, and steps with equally many tokens and kernels are of a kind.
+// Steps with equally many tokens and kernels are of a kind. A step's second kernel has a block for each token.
 std::map<std::pair<int64_t, int64_t>, StepKind> sort_into_steps(const std::vector<Launch>& launches) {
   const auto starts_step = [](const Launch& launch) {
-    return std::string_view(launch.name).find("embed_kernel") != std::string_view::npos;
+    return std::string_view(launch.name).find("resolve_kernel") != std::string_view::npos;
   };
   std::map<std::pair<int64_t, int64_t>, StepKind> kinds;
   for (auto first = std::ranges::find_if(launches, starts_step); first != launches.end();) {
     const auto last = std::find_if(first + 1, launches.end(), starts_step);
-    StepKind& kind = kinds[{first->blocks, last - first}];
+    StepKind& kind = kinds[{first[1].blocks, last - first}];
     ++kind.steps;
     for (uint64_t clock = first->start; first != last; clock = first++->end) {
       Charge& charge =
