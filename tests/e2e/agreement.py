@@ -27,6 +27,11 @@ class Trace:
     tokens: list[int]
     prompt_length: int
     logprobs: dict[tuple[int, int], float]  # By position and token.
+    echoed: bool
+
+    def phase(self, position):
+        """Without an echo, prefill gives one position, which is too few for an RMS of its own."""
+        return "prefill" if self.echoed and position <= self.prompt_length else "decode"
 
 
 def serve(folder, device, precision, *flags):
@@ -76,7 +81,7 @@ def _read(prompt, reported, echo):
         assert len(top) >= TOP_LOGPROBS
         logprobs |= {(position, token_id(spelling)): value for spelling, value in top.items()}
         logprobs[position, tokens[position]] = reported["token_logprobs"][position - first]
-    return Trace(tokens, len(prompt), logprobs)
+    return Trace(tokens, len(prompt), logprobs, echo)
 
 
 def judge(precision, errors, baseline):
@@ -99,7 +104,7 @@ def disagreements(oracle, precision, workloads, title):
     errors = torch.tensor([value for trace in traces for value in trace.logprobs.values()]) - truth
     baseline = ask(precision) - truth if precision in LARGEST_ERROR_RATIO else None
     places = [
-        (f"{name} {'prefill' if position <= trace.prompt_length else 'decode'}", position, trace.prompt_length)
+        (f"{name} {trace.phase(position)}", position, trace.prompt_length)
         for name, workload in workloads.items()
         for trace in workload
         for position, _ in trace.logprobs
