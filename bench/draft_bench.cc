@@ -1,4 +1,4 @@
-// What drafts and masks add to a decoding step, at the Backend interface, with random FP8 weights.
+// What drafts, masks and copies of pages add to a decoding step, at the Backend interface, with random FP8 weights.
 //
 //   draft_bench MODEL [mtp | DRAFTER] [STREAMS...]
 //
@@ -23,11 +23,14 @@ constexpr int kPromptTokens = 1024;
 constexpr int kWarmSteps = 4;
 constexpr int kTimedSteps = 24;
 constexpr int kContext = 2048;
+constexpr int64_t kSpillBytes = 1 << 30;
 
 struct Workload {
   int drafts = 0;
-  bool proposes = false;  // Otherwise the drafts are guessed.
+  bool proposes = false;    // Otherwise the drafts are guessed.
+  bool first_only = false;  // Whether only one stream has them.
   bool constrained = false;
+  std::vector<PageCopy> copies;  // Before each step.
 };
 
 struct Cost {
@@ -91,13 +94,14 @@ class Streams {
 
   void launch(const Workload& workload) {
     for (Row& row : rows_) {
-      row.drafts = workload.drafts;
-      row.proposes = workload.proposes ? workload.drafts : 0;
+      row.drafts = workload.first_only && row.lane != Lane{0} ? 0 : workload.drafts;
+      row.proposes = workload.proposes ? row.drafts : 0;
       row.constrained = workload.constrained;
       row.guess = {.position = row.position, .count = workload.proposes ? 0 : 1 + workload.drafts};
       std::generate_n(row.guess.tokens, row.guess.count, [&] { return random_token(); });
       row.guess.tokens[0] = favourites_[index_of(row.lane)];
     }
+    backend_.copy_pages(workload.copies);
     backend_.launch(rows_);
     for (Row& row : rows_) ++row.position;
   }
@@ -114,6 +118,13 @@ class Streams {
   std::vector<Token> favourites_;
 };
 
+// Of as many pages as a sequence has.
+std::vector<PageCopy> copies_between(int from, int to, const CacheLayout& layout) {
+  std::vector<PageCopy> copies(layout.pages_for(kContext));
+  for (PageCopy& copy : copies) copy = {Page{from++}, Page{to++}};
+  return copies;
+}
+
 void report(Backend& backend, const Model& model, int count) {
   Streams streams(backend, count, model.vocabulary_size);
   const Cost plain = streams.measure({});
@@ -123,12 +134,18 @@ void report(Backend& backend, const Model& model, int count) {
   };
   print("plain", plain);
   print("masked", streams.measure({.constrained = true}));
+  const Capacity& capacity = backend.capacity();
+  const int spare = capacity.pages - static_cast<int>(capacity.layout.pages_for(kContext));
+  print("copying a sequence", streams.measure({.copies = copies_between(0, spare, capacity.layout)}));
+  print("spilling one", streams.measure({.copies = copies_between(0, capacity.pages, capacity.layout)}));
+  print("restoring one", streams.measure({.copies = copies_between(capacity.pages, spare, capacity.layout)}));
   for (const int drafts : {1, 3, kMaxDrafts}) {
     const bool proposes = model.drafter.has_value();
     if (proposes && drafts > model.drafter->max_drafts) continue;
     print(fmt::format("{} {}", proposes ? "round of" : "verifying", drafts + (proposes ? 0 : 1)),
           streams.measure({.drafts = drafts, .proposes = proposes}));
   }
+  if (count > 1) print("one verifying 4", streams.measure({.drafts = 3, .first_only = true}));
 }
 
 void run(std::span<char* const> arguments) {
@@ -145,7 +162,8 @@ void run(std::span<char* const> arguments) {
 
   const Model model = load_model(arguments.front(), load);
   const auto start = std::chrono::steady_clock::now();
-  const auto backend = make_backend(Device::kAuto, model, {.max_model_len = kContext, .max_drafts = kMaxDrafts});
+  const auto backend = make_backend(Device::kAuto, model,
+                                    {.max_model_len = kContext, .spill_bytes = kSpillBytes, .max_drafts = kMaxDrafts});
   const std::chrono::duration<double> starting = std::chrono::steady_clock::now() - start;
   fmt::print("{}, started in {:.2f} s\n", backend->capacity().device_name, starting.count());
   fmt::print("streams {:<20} {:>8} {:>6} {:>8}\n", "step", "ms", "ratio", "experts");
