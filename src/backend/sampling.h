@@ -8,8 +8,10 @@
 // cuts and noise, and ignores the rest.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <vector>
 
 #include "core/ids.h"
@@ -67,6 +69,16 @@ HEADRACE_PORTABLE uint64_t noise_stream(uint64_t seed, int position) {
 HEADRACE_PORTABLE float gumbel_noise(uint64_t stream, Token token) {
   const float uniform = (static_cast<float>(random_bits(stream, token) >> 16) + 0.5F) * 0x1p-48F;
   return -logf(-log1pf(-fminf(uniform, 1.0F - 0x1p-24F)));
+}
+
+// At least gumbel_noise(stream, token), without its logarithms: the noise is below -ln(uniform).
+HEADRACE_PORTABLE float noise_ceiling(uint64_t stream, Token token) {
+#ifdef __CUDA_ARCH__
+  const int zeros = __clzll(random_bits(stream, token));
+#else
+  const int zeros = std::countl_zero(random_bits(stream, token));
+#endif
+  return static_cast<float>(zeros + 2) * std::numbers::ln2_v<float>;
 }
 
 struct TokenLogprob {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <numbers>
 #include <utility>
 
 #include "backend/cpu/kernels/vector.h"
@@ -65,11 +64,6 @@ float least_kept(std::span<const float> logits, float largest, const Distributio
     floor = find_cut(logits, floor, distribution.top_p * total, [&](size_t token) { return weights[token]; });
   }
   return floor;
-}
-
-// At least gumbel_noise(stream, token), without its logarithms: the noise is below -ln(uniform).
-float noise_ceiling(uint64_t stream, Token token) {
-  return static_cast<float>(std::countl_zero(random_bits(stream, token)) + 2) * std::numbers::ln2_v<float>;
 }
 
 // Keeps the most likely tokens in `scored.top`, with their logits in place of logprobs.

@@ -125,8 +125,12 @@ __device__ int draw(LogitRow& row, const SampleArgs& args, const Distribution& d
   }
 
   const uint64_t noise = noise_stream(distribution.seed, position);
+  const float score_to_beat = gumbel_noise(noise, token_of(args, best.token()));
   const Candidate winner = row.reduce([&](int index, float logit) {
-    return logit >= cutoff ? Candidate(index, logit + gumbel_noise(noise, token_of(args, index))) : Candidate();
+    if (logit < cutoff) return Candidate();
+    const Token token = token_of(args, index);
+    if (logit + noise_ceiling(noise, token) < score_to_beat) return Candidate();
+    return Candidate(index, logit + gumbel_noise(noise, token));
   });
   return winner.key != 0 ? winner.token() : best.token();
 }
