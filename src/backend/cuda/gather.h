@@ -40,8 +40,7 @@ struct Gather {
 
 inline constexpr int kMaxGathers = 3;
 
-// Runs the gathers side by side. It is a fence: neither it nor a later kernel loads anything before all earlier kernels
-// have ended. Every pass thus starts with one, since its kernels load their rows and caches early.
+// Runs the gathers side by side. It is a fence (see runtime/launch.cuh), so every pass starts with one.
 void gather(std::initializer_list<Gather> gathers, TokenCount tokens, cudaStream_t stream);
 
 }  // namespace headrace::cuda

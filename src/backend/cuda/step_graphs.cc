@@ -56,26 +56,29 @@ void StepGraphs::capture(DecodeShape shape) {
                       capture_graph(stream_, [&] { queue_verdict(program_, {shape}, stream_); })};
 }
 
-const StepGraphs::Halves* StepGraphs::find(const StepShape& shape) const {
-  return shape.prefill_rows > 0 || decoding_.empty() ? nullptr : &decoding_.at(padded(shape.decoding));
-}
+bool StepGraphs::has_graphs_for(const StepShape& shape) const { return shape.prefill_rows == 0 && !decoding_.empty(); }
 
 void StepGraphs::replay(const Graph& graph) const { check(cudaGraphLaunch(graph.get(), stream_)); }
 
 void StepGraphs::begin(const StepShape& shape) const {
   if (shape.rows() == 0) return;
-  const Halves* graphs = find(shape);
-  graphs != nullptr ? replay(graphs->forward) : queue_forward(program_, shape, stream_);
+  if (has_graphs_for(shape)) return replay(decoding_.at(padded(shape.decoding)).forward);
+  queue_forward(program_, shape, stream_);
 }
 
 void StepGraphs::finish(const StepShape& shape) const {
   if (shape.rows() == 0) return;
-  const Halves* graphs = find(shape);
-  graphs != nullptr ? replay(graphs->verdict) : queue_verdict(program_, shape, stream_);
+  if (has_graphs_for(shape)) {
+    replay(decoding_.at(padded(shape.decoding)).verdict);
+  } else {
+    queue_verdict(program_, shape, stream_);
+  }
+  if (shape.proposals.seats > 0) propose(shape.proposals);
+}
 
-  if (shape.proposals.seats == 0) return;
-  proposing_.empty() ? queue_proposals(program_, shape.proposals, stream_)
-                     : replay(proposing_.at(padded(shape.proposals)));
+void StepGraphs::propose(ProposalShape shape) const {
+  if (proposing_.empty()) return queue_proposals(program_, shape, stream_);
+  replay(proposing_.at(padded(shape)));
 }
 
 }  // namespace headrace::cuda

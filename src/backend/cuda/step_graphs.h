@@ -33,7 +33,8 @@ class StepGraphs {
   ProposalShape padded(ProposalShape shape) const;
 
   void capture(DecodeShape shape);
-  const Halves* find(const StepShape& shape) const;
+  bool has_graphs_for(const StepShape& shape) const;
+  void propose(ProposalShape shape) const;
   void replay(const Graph& graph) const;
 
   const Program& program_;

@@ -5,6 +5,9 @@
 // anything at all. A grid must not end without having waited, or the next one's wait would not cover the kernels
 // before it. What earlier kernels wrote must not be read through __ldg or a const __restrict__ pointer, because such
 // loads may be moved ahead of the wait.
+//
+// A kernel that waits before it lets the next one start is a fence: all that was written before it counts as constant
+// after it. That is how a kernel can write the rows of a pass, and how a pass can read what the last one cached.
 #pragma once
 
 #include <cuda_runtime.h>
