@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -27,6 +28,9 @@ struct Generation {
   std::optional<int> logprobs;             // How many top logprobs come with each drawn token.
   std::optional<int> prompt_logprobs;      // The same, for each token of the prompt but the first.
   std::shared_ptr<Constraint> constraint;  // May be null. No other sequence has the same one.
+  int64_t priority = 0;                    // Lower is served first.
+  std::string cache_salt;                  // Only sequences with the same salt share cached prefixes.
+  std::vector<int> boundaries;             // Where the prompt's messages meet, ascending. Later prompts branch there.
 };
 
 enum class FinishReason : uint8_t {
@@ -43,6 +47,7 @@ struct Progress {
   std::vector<ScoredToken> prompt;  // All prompt logprobs at once, in the sequence's first Progress.
   std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // If set, no more follows.
+  int cached_tokens = 0;               // How much of the prompt came from the prefix cache. The same every time.
 };
 
 struct DraftStats {
@@ -55,8 +60,12 @@ struct DraftStats {
 struct EngineStats {
   int running = 0;
   int waiting = 0;
-  int pages_in_use = 0;
+  int pages_in_use = 0;   // By sequences.
+  int cached_pages = 0;   // Held by the prefix cache alone, and free for any sequence that needs them.
+  int spilled_pages = 0;  // Of the prefix cache, in host memory.
   int64_t prompt_tokens = 0;
+  int64_t cache_queries = 0;  // The prompt tokens that were looked up in the prefix cache,
+  int64_t cache_hits = 0;     // and those that were found.
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t steps = 0;

@@ -23,8 +23,10 @@ Choice::Choice(const Request& request, size_t index, const Tokenizer* tokenizer)
 }
 
 ChoiceOutput Choice::advance(Progress progress) {
-  ChoiceOutput output{
-      .index = index_, .first = !std::exchange(started_, true), .prompt_scores = std::move(progress.prompt)};
+  ChoiceOutput output{.index = index_,
+                      .first = !std::exchange(started_, true),
+                      .cached_tokens = progress.cached_tokens,
+                      .prompt_scores = std::move(progress.prompt)};
   for (const ScoredToken& drawn : progress.tokens) {
     output.finish = take(drawn, progress.finish == FinishReason::kStop && &drawn == &progress.tokens.back(), output);
     if (output.finish) break;

@@ -32,6 +32,7 @@ struct Finish {
 struct ChoiceOutput {
   size_t index = 0;
   bool first = false;
+  int cached_tokens = 0;                   // Of its prompt, in every stretch.
   std::vector<ScoredToken> prompt_scores;  // In the first stretch, for every token of the prompt but its first.
 
   ReplyText text;

@@ -108,6 +108,7 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
     const size_t prompt_tokens = request_->prompt_of(index).tokens.size();
     dispatcher_.metrics_.count(output, prompt_tokens, sequence.times);
     usage_.completion_tokens += std::ssize(output.tokens);
+    if (output.first && index % request_->choices_per_prompt == 0) usage_.cached_tokens += output.cached_tokens;
     if (output.finish) {
       dispatcher_.recipients_.erase(sequence.id);
       if (!engine_is_done) dispatcher_.engine_.cancel(sequence.id);

@@ -92,7 +92,7 @@ void OpenAiWriter::write_whole(std::span<const ChoiceOutput> choices, const Usag
 }
 
 void OpenAiWriter::write_chunk(const ChoiceOutput& output, std::string& out) {
-  const Usage so_far{std::ssize(request_->prompt_of(output.index).tokens), output.tokens_so_far};
+  const Usage so_far{std::ssize(request_->prompt_of(output.index).tokens), output.tokens_so_far, output.cached_tokens};
   write_event({&output, 1}, request_->continuous_usage ? &so_far : nullptr, out);
 }
 
@@ -133,7 +133,9 @@ void OpenAiWriter::write_object(std::span<const ChoiceOutput> choices, const Usa
   if (usage != nullptr) {
     json.begin_object().member("prompt_tokens", usage->prompt_tokens);
     json.member("completion_tokens", usage->completion_tokens);
-    json.member("total_tokens", usage->prompt_tokens + usage->completion_tokens).end_object();
+    json.member("total_tokens", usage->prompt_tokens + usage->completion_tokens);
+    json.key("prompt_tokens_details").begin_object().member("cached_tokens", usage->cached_tokens).end_object();
+    json.end_object();
   } else {
     json.value(nullptr);
   }

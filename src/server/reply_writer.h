@@ -17,6 +17,7 @@ namespace headrace {
 struct Usage {
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
+  int64_t cached_tokens = 0;  // The prompt tokens that came from the prefix cache.
 };
 
 // Writes one reply in a dialect's form. One thread at a time calls it.
