@@ -1,5 +1,6 @@
 headrace_benchmark(engine_bench SOURCES engine_bench.cc LIBRARIES headrace_engine)
 headrace_benchmark(draft_bench SOURCES draft_bench.cc LIBRARIES headrace_backend headrace_models)
+add_subdirectory(text)
 add_subdirectory(wide)
 add_subdirectory(attention)
 

@@ -18,9 +18,42 @@ if(NOT source)
 endif()
 
 file(GLOB files "${source}/cpp/*.cc" "${source}/cpp/converter_ext/*.cc" "${source}/cpp/support/*.cc")
-add_library(xgrammar STATIC EXCLUDE_FROM_ALL ${files})
+
+# Its automata for regular expressions allow too much, so a corrected copy of that file is built.
+file(READ "${source}/cpp/fsm_builder.cc" builder)
+function(correct wrong right)
+  string(REPLACE "${wrong}" "${right}" changed "${builder}")
+  if(changed STREQUAL builder)
+    message(FATAL_ERROR "${source} is not the XGrammar of deps/xgrammar.lock")
+  endif()
+  set(builder "${changed}" PARENT_SCOPE)
+endfunction()
+# `x?` and `x{n,}` could enter x in the middle: `(ab+)?` matched "b".
+correct("child.Optional()" "FSMWithStartEnd::Union({child, FSMWithStartEnd(FSM(1), 0, {0}, false)})")
+correct("// Handling {n,}" [[if (!has_upper_bound) {
+    std::vector<FSMWithStartEnd> copies(state.lower_bound, child);
+    copies.push_back(child.Star());
+    return ResultOk(FSMWithStartEnd::Concat(copies));
+  }]])
+# A long repetition became a rule of its own, which could leave a string of JSON.
+correct("auto build_result = Build(regex, builder, rule_hint);" "auto build_result = Build(regex, nullptr, rule_hint);")
+# A class matched surrogates and overlong sequences, which are not UTF-8.
+correct([[if (high > kMax1ByteUnicode) {
+      uint32_t multi_byte_low = std::max<uint32_t>(low, kMax1ByteUnicode + 1);]]
+  [[const uint32_t highest = high;
+    for (CodepointRange valid : {CodepointRange{0x80, 0x7FF}, {0x800, 0xD7FF}, {0xE000, 0xFFFF}, {0x10000, 0x10FFFF}}) {
+      const uint32_t multi_byte_low = std::max(low, valid.first), high = std::min(highest, valid.second);
+      if (multi_byte_low > high) continue;]])
+set(corrected "${PROJECT_BINARY_DIR}/xgrammar/fsm_builder.cc")
+file(WRITE "${corrected}.new" "${builder}")
+file(COPY_FILE "${corrected}.new" "${corrected}" ONLY_IF_DIFFERENT)
+set_source_files_properties("${corrected}" PROPERTIES INCLUDE_DIRECTORIES "${source}/cpp")
+list(REMOVE_ITEM files "${source}/cpp/fsm_builder.cc")
+
+add_library(xgrammar STATIC EXCLUDE_FROM_ALL ${files} "${corrected}")
 target_include_directories(xgrammar SYSTEM PUBLIC "${source}/include" "${source}/3rdparty/dlpack/include"
-                                           PRIVATE "${source}/3rdparty/picojson")
+                                                  "${source}/3rdparty/picojson"
+                                           INTERFACE "${source}/cpp")
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
 target_compile_options(xgrammar PRIVATE -w)
 target_link_libraries(xgrammar PUBLIC Threads::Threads)

@@ -1,13 +1,14 @@
 """Renders chat templates for the server, in Jinja's sandbox and set up as transformers sets it up.
 
 The server writes one JSON object per line and gets one back for each. The first gives the templates and the
-tokenizer's control tokens, and is answered by `{}`. Each later one is a conversation, and is answered by
+tokenizer's control tokens and tags, and is answered by `{}`. Each later one is a conversation, and is answered by
 `{"parts": [...]}`: the prompt, cut wherever the template's own text starts a control token. A failure is answered by
 `{"error": ..., "field": ...}`.
 
 To know those places, every such spelling in the template's source gets a mark before it. The mark is a lone
 surrogate, which no valid text holds. So messages reach the template untouched, and however it cuts and joins them,
-they cannot come out marked.
+they cannot come out marked. The exception is a tag such as `</think>` in the assistant's own content, which the model
+wrote as a token and which templates look for there.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import math
 import resource
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -47,11 +48,12 @@ class RefusalError(Exception):
 class Marker:
     """Marks where a control token starts in trusted text."""
 
-    def __init__(self, controls: Iterable[str]) -> None:
-        self.controls = tuple(filter(None, controls))
+    def __init__(self, controls: list[str], tags: list[str]) -> None:
+        self.tags = tags
+        self.controls = tuple(filter(None, controls + tags))
         self.first_characters = {control[0] for control in self.controls}
         # A template may build a spelling from pieces, as in `'<|' + role + '|>'`.
-        self.beginnings = {control[:end] for control in self.controls for end in range(2, len(control))}
+        self.beginnings = {control[:end] for control in controls for end in range(2, len(control))}
 
     def starts_control(self, text: str, at: int) -> bool:
         return text[at] in self.first_characters and (
@@ -60,6 +62,12 @@ class Marker:
 
     def mark(self, text: str) -> str:
         return "".join(MARK * self.starts_control(text, at) + character for at, character in enumerate(text))
+
+    def mark_assistant_tags(self, messages: list[dict[str, Any]]) -> None:
+        for message in messages:
+            if message.get("role") == "assistant" and isinstance(message.get("content"), str):
+                for tag in self.tags:
+                    message["content"] = message["content"].replace(tag, MARK + tag)
 
 
 class GenerationBlocks(Extension):
@@ -132,13 +140,14 @@ def run_to_final_message(template: Template, variables: dict[str, Any]) -> str:
 
 class Renderer:
     def __init__(self, setup: dict[str, Any]) -> None:
-        marker = Marker(setup["controls"])
+        self.marker = marker = Marker(setup["controls"], setup["tags"])
         self.named_tokens = {role: marker.mark(text) for role, text in setup["named_tokens"].items()}
         self.template = compile_template(setup["template"], marker)
         for_tools = setup["tool_template"]
         self.tool_template = compile_template(for_tools, marker) if for_tools else self.template
 
     def render(self, request: dict[str, Any]) -> str:
+        self.marker.mark_assistant_tags(request["messages"])
         fixed = {name: request[name] for name in ("messages", "tools", "add_generation_prompt")}
         kwargs = request["kwargs"] or {}
         if clashes := sorted(fixed.keys() & kwargs.keys()):

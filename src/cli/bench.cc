@@ -16,6 +16,7 @@
 #include "cli/bench_report.h"
 #include "cli/bench_window.h"
 #include "core/error.h"
+#include "core/mapped_file.h"
 #include "core/portable.h"
 
 namespace headrace {
@@ -49,10 +50,18 @@ void check_room(const Capacity& capacity, int streams, int64_t length) {
   }
 }
 
+// A constrained stream must end with its value, or the tokens after that would be timed without their masks.
+std::string output_rule(const BenchOptions& options) {
+  if (!options.json_schema) return R"("ignore_eos":true)";
+  const MappedFile schema(*options.json_schema);
+  return fmt::format(R"("structured_outputs":{{"json":{}}})", schema.text());
+}
+
 class Bench {
  public:
   Bench(const ServerOptions& server_options, BenchOptions options)
       : options_(std::move(options)),
+        output_rule_(output_rule(options_)),
         step_tokens_(server_options.backend.max_num_batched_tokens),
         server_(server_options),
         random_(server_options.seed.value_or(0)) {
@@ -94,11 +103,10 @@ class Bench {
     std::uniform_int_distribution<Token> any_token(0, server_.model().vocabulary_size - 1);
     std::vector<Token> prompt(static_cast<size_t>(prompt_length));
     for (Token& token : prompt) token = any_token(random_);
-    return fmt::format(
-        R"({{"prompt":[{}],"max_tokens":{},"temperature":{},"top_p":{},"logprobs":{},"ignore_eos":true,"stream":true,)"
-        R"("stream_options":{{"include_usage":true,"continuous_usage_stats":true}}}})",
-        fmt::join(prompt, ","), max_tokens, options_.temperature, options_.top_p,
-        options_.logprobs ? std::to_string(*options_.logprobs) : "null");
+    return fmt::format(R"({{"prompt":[{}],"max_tokens":{},"temperature":{},"top_p":{},"logprobs":{},{},"stream":true,)"
+                       R"("stream_options":{{"include_usage":true,"continuous_usage_stats":true}}}})",
+                       fmt::join(prompt, ","), max_tokens, options_.temperature, options_.top_p,
+                       options_.logprobs ? std::to_string(*options_.logprobs) : "null", output_rule_);
   }
 
   // The first streams decode while the last prompts are read, so they get room for those steps too.
@@ -130,8 +138,8 @@ class Bench {
         at_closing.preemptions > earlier_preemptions) {
       throw SetupError(
           fmt::format("{} streams did not decode together for long enough to be timed; raise --output-len, "
-                      "or give them more room with --max-model-len and --gpu-memory-utilization",
-                      streams));
+                      "or give them more room with --max-model-len and --gpu-memory-utilization{}",
+                      streams, options_.json_schema ? ", or use a --json-schema whose values are longer" : ""));
     }
     const auto rows = static_cast<double>(streams * (at_closing.steps - at_opening->steps));
     const double tokens_per_step =
@@ -192,6 +200,7 @@ class Bench {
   }
 
   BenchOptions options_;
+  std::string output_rule_;
   int step_tokens_;
   Server server_;
   HardwareLimits limits_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct BenchOptions {
   double temperature = 0;
   double top_p = 1;
   std::optional<int> logprobs;
+  std::optional<std::filesystem::path> json_schema;  // That every request's output is to satisfy.
 
   bool json = false;
 };

@@ -194,6 +194,7 @@ void add_bench_flags(CLI::App& command, BenchOptions& options) {
   command.add_option("--temperature", options.temperature, "Of every request (0)");
   command.add_option("--top-p", options.top_p, "Of every request (1)");
   command.add_option("--logprobs", options.logprobs, "Top logprobs to ask for with each token");
+  command.add_option("--json-schema", options.json_schema, "A file with a JSON schema that constrains every request");
   command.add_flag("--json", options.json, "Print JSON in place of the table");
 }
 

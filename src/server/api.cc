@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "grammar/grammar_error.h"
 #include "server/api_error.h"
 #include "server/lookups.h"
 #include "server/openai.h"
@@ -19,6 +20,19 @@ namespace {
 constexpr double kLongestStepSeconds = 300;
 
 HttpResponse json(std::string body) { return {.body = std::move(body)}; }
+
+std::shared_ptr<const Grammar> compile(const Request& request, const ServedModel& model) {
+  try {
+    return model.grammars->compile(*request.grammar);
+  } catch (const GrammarError& error) {
+    Field(nullptr, request.grammar_field).refuse(error.what());
+  }
+}
+
+Job constrained(Job job, const Grammar& grammar) {
+  for (Generation& generation : job.generations) generation.constraint = grammar.start();
+  return job;
+}
 
 }  // namespace
 
@@ -65,17 +79,44 @@ void Api::handle(HttpRequest request, Exchange exchange) {
                      arrival = std::chrono::steady_clock::now()] {
     if (exchange.abandoned()) return;
     Outcome outcome = run(*route, request);
-    if (Job* job = std::get_if<Job>(&outcome)) job->arrival = arrival;
-    http_.post([this, outcome = std::move(outcome), exchange]() mutable { conclude(std::move(outcome), exchange); });
+    Job* job = std::get_if<Job>(&outcome);
+    if (job != nullptr) job->arrival = arrival;
+    if (job != nullptr && job->request->grammar) return constrain(*route, std::move(*job), exchange);
+    hand_over(std::move(outcome), exchange);
   });
 }
 
+// A grammar that is not at hand waits for its turn to be compiled.
+void Api::constrain(const Route& route, Job job, const Exchange& exchange) {
+  if (const auto grammar = model_.grammars->find(*job.request->grammar)) {
+    return hand_over(constrained(std::move(job), *grammar), exchange);
+  }
+  grammar_pool_.post([this, &route, job = std::move(job), exchange]() mutable {
+    if (exchange.abandoned()) return;
+    const auto compile_and_constrain = [&] {
+      const std::shared_ptr<const Grammar> grammar = compile(*job.request, model_);
+      return constrained(std::move(job), *grammar);
+    };
+    hand_over(attempt(route, compile_and_constrain), exchange);
+  });
+}
+
+void Api::hand_over(Outcome outcome, const Exchange& exchange) {
+  http_.post([this, outcome = std::move(outcome), exchange]() mutable { conclude(std::move(outcome), exchange); });
+}
+
 Api::Outcome Api::run(const Route& route, const HttpRequest& request) const {
-  try {
+  return attempt(route, [&] {
     const std::shared_ptr<Json> parsed = route.pool != nullptr ? parse_json_object(request.body, "body") : nullptr;
     const Field body(parsed.get(), "");
     model_.check_name(body["model"]);
     return route.answer(body, request);
+  });
+}
+
+Api::Outcome Api::attempt(const Route& route, const std::function<Outcome()>& work) const {
+  try {
+    return work();
   } catch (const RequestError& error) {
     return ApiError(400, error.what(), error.field()).response();
   } catch (const ApiError& error) {

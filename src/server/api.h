@@ -43,6 +43,9 @@ class Api final : public HttpHandler {
 
   std::vector<Route> make_routes();
   Outcome run(const Route& route, const HttpRequest& request) const;
+  Outcome attempt(const Route& route, const std::function<Outcome()>& work) const;
+  void constrain(const Route& route, Job job, const Exchange& exchange);
+  void hand_over(Outcome outcome, const Exchange& exchange);
   void conclude(Outcome outcome, const Exchange& exchange);
   HttpResponse answer_health() const;
 
@@ -53,7 +56,8 @@ class Api final : public HttpHandler {
   Metrics metrics_;
   Dispatcher dispatcher_;
   std::vector<Route> routes_;
-  // Two pools, so that a slow chat template holds up only the requests that may need it.
+  // Three pools, so that a slow grammar or chat template holds up only the requests that may need one.
+  WorkerPool grammar_pool_;
   WorkerPool plain_pool_;
   WorkerPool chat_pool_;
 };

@@ -4,6 +4,7 @@
 
 #include "server/conversation.h"
 #include "server/openai.h"
+#include "server/response_format.h"
 #include "server/tool_choice.h"
 
 namespace headrace {
@@ -84,13 +85,9 @@ Job read_chat_completion(const Field& body, std::string_view request_id_header, 
                         .default_max_tokens = model.defaults.max_new_tokens,
                         .logprobs = body["logprobs"],
                         .top_logprobs = read_top_logprobs(body),
-                        .starts_text = !body["continue_final_message"].flag(false)},
+                        .starts_text = !body["continue_final_message"].flag(false),
+                        .output = {.content = read_content_rule(body), .chat = read_chat_rules(body, model)}},
                        model);
-  Request& request = valid.request;
-  request.tools = read_callable_tools(body, model);
-  request.format = &(request.tools.empty() ? model.format_without_calls : model.format_with_calls).value();
-  request.first_place = request.format->start_after(request.prompts.front().tokens);
-  request.include_reasoning = body["include_reasoning"].flag(true);
   return make_job<ChatWriter>(std::move(valid), model, read_request_id(body, request_id_header));
 }
 

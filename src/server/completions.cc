@@ -5,6 +5,7 @@
 
 #include "server/limits.h"
 #include "server/openai.h"
+#include "server/response_format.h"
 #include "text/detokenizer.h"
 
 namespace headrace {
@@ -65,6 +66,7 @@ std::vector<Prompt> read_prompts(const Field& body, const ServedModel& model) {
 
 Job read_completion(const Field& body, std::string_view request_id_header, const ServedModel& model) {
   refuse_unsupported_fields(body);
+  if (const Field budget = body["thinking_token_budget"]) budget.refuse("is only for chat, whose reasoning is parsed");
   ValidRequest valid = validate_request(body,
                                         {.prompt = body["prompt"],
                                          .prompts = read_prompts(body, model),
@@ -72,7 +74,8 @@ Job read_completion(const Field& body, std::string_view request_id_header, const
                                          .default_max_tokens = kDefaultMaxTokens,
                                          .logprobs = body["logprobs"],
                                          .top_logprobs = body["logprobs"].integer(0, kMaxTopLogprobs),
-                                         .echo = body["echo"].flag(false)},
+                                         .echo = body["echo"].flag(false),
+                                         .output = {.content = read_content_rule(body)}},
                                         model);
   return make_job<CompletionWriter>(std::move(valid), model, read_request_id(body, request_id_header));
 }

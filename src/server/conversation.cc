@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <initializer_list>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <string>
 
@@ -26,9 +28,13 @@ struct TemplateTraits {
   bool reads_argument_text;
   bool knows_developer;
   bool shows_typescript;
+  bool can_think;
+  bool reads_effort;
+  bool can_keep_reasoning;
 };
 
-TemplateTraits traits_of(const ChatTemplate& chat_template) {
+TemplateTraits traits_of(const ServedModel& model) {
+  const ChatTemplate& chat_template = *model.chat_template;
   const std::optional<std::string>& source = chat_template.source();
   const auto spells = [&](std::initializer_list<std::string_view> spellings) {
     return source && std::ranges::any_of(spellings, [&](auto text) { return source->find(text) != std::string::npos; });
@@ -37,7 +43,25 @@ TemplateTraits traits_of(const ChatTemplate& chat_template) {
           .reads_parts = spells({".text", "['text']", "[\"text\"]"}),
           .reads_argument_text = spells({"arguments is string", "arguments'] is string"}),
           .knows_developer = spells({"'developer'", "\"developer\""}),
-          .shows_typescript = spells({"tools_ts_str"})};
+          .shows_typescript = spells({"tools_ts_str"}),
+          .can_think = model.formats.reasoning != ReasoningFormat::kNone || spells({"think", "reasoning"}),
+          .reads_effort = spells({"reasoning_effort", "thinking_effort"}),
+          .can_keep_reasoning = spells({"preserve_thinking"})};
+}
+
+// Agents send an effort to whatever model they are given, so one that has no levels cannot refuse it.
+void check_thinking(const Thinking& thinking, const TemplateTraits& traits) {
+  if (thinking.turned_on_by && !traits.can_think)
+    thinking.turned_on_by.refuse("turns thinking on, and this model cannot think");
+  if (thinking.keeps_history && !traits.can_keep_reasoning) {
+    thinking.keeps_history.refuse(
+        "cannot take effect, because this model's chat template does not read preserve_thinking");
+  }
+  static std::once_flag warned;
+  if (thinking.effort.value_or("none") != "none" && !traits.reads_effort) {
+    std::call_once(warned,
+                   [] { spdlog::warn("A request gave a reasoning effort, and this model has no levels of effort"); });
+  }
 }
 
 // Kimi K2 finds a function's name only in the id, and is misled by ids of any other form.
@@ -87,9 +111,10 @@ Json template_variables(const Field& body, const Conversation& conversation, con
   return variables;
 }
 
-std::vector<Token> template_prompt(const Conversation& conversation, const Field& body,
-                                   const ChatTemplate& chat_template, size_t most_tokens) {
-  const TemplateTraits traits = traits_of(chat_template);
+std::vector<Token> template_prompt(const Conversation& conversation, const Field& body, const ServedModel& model,
+                                   size_t most_tokens) {
+  const TemplateTraits traits = traits_of(model);
+  check_thinking(conversation.thinking, traits);
   Json messages = Json::array();
   for (const Message& message : conversation.messages) messages.push_back(template_message(message, traits));
   const Json* tools = conversation.tools.json();
@@ -102,7 +127,7 @@ std::vector<Token> template_prompt(const Conversation& conversation, const Field
                         .continue_final_message = conversation.continues_final_message,
                         .add_special_tokens = AddSpecialTokens{body["add_special_tokens"].flag(false)},
                         .most_tokens = most_tokens};
-  return chat_template.render(input).tokens;
+  return model.chat_template->render(input).tokens;
 }
 
 }  // namespace
@@ -113,7 +138,7 @@ std::vector<Token> encode_conversation(const Field& body, const ServedModel& mod
     const Conversation conversation(body);
     return model.chat_template->family() == ChatFamily::kKimiK3
                ? kimi_k3_prompt(conversation, body, *model.tokenizer, most_tokens)
-               : template_prompt(conversation, body, *model.chat_template, most_tokens);
+               : template_prompt(conversation, body, model, most_tokens);
   });
 }
 

@@ -18,6 +18,7 @@ namespace {
 constexpr size_t kMostTokensInline = 64;
 
 constexpr size_t kBytesPerChoice = 4 << 10;  // Its bookkeeping, stop tokens and stop strings' state, at their largest.
+constexpr size_t kBytesPerConstraint = 64 << 10;  // Two masks of the largest vocabulary.
 
 ApiError stopping_error() { return {503, "the server is stopping"}; }
 
@@ -33,6 +34,7 @@ size_t bytes_to_run(const Job& job) {
     bytes += bytes_of(prompt.tokens) + (prompt.text ? prompt.text->size() : 0);
   for (const Generation& generation : job.generations) {
     bytes += kBytesPerChoice + bytes_of(generation.prompt) + bytes_of(generation.sampling.biased);
+    if (generation.constraint) bytes += kBytesPerConstraint;
   }
   return bytes;
 }
@@ -97,7 +99,9 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
 
   void advance(size_t index, Progress progress) {
     if (progress.finish == FinishReason::kFailed) return fail({500, "the engine has failed"});
-    if (progress.finish == FinishReason::kConstraintFailed) return fail({500, "the output's constraint has failed"});
+    if (progress.finish == FinishReason::kConstraintFailed) {
+      return fail({400, "the output's grammar came to a dead end, or is too slow to follow", request_->grammar_field});
+    }
     if (progress.finish == FinishReason::kNonFinite) {
       spdlog::warn("A request failed because the model's values overflowed");
       return fail({500, "the model's values overflowed for this request"});

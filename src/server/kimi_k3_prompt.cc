@@ -233,20 +233,20 @@ void write_messages(TagWriter& out, std::span<const Message> messages, bool thin
 void write_tool_choice(TagWriter& out, const Field& choice) {
   if (choice.equals(R"("none")")) {
     write_note(out, "tool-choice", fmt::format(kChoiceNote, "none", "NOT call any tools"));
-  } else if (choice.equals(R"("required")")) {
+  } else if (choice.equals(R"("required")") || (choice && !choice.is_text())) {
     write_note(out, "tool-choice", fmt::format(kChoiceNote, "required", "call tools"));
   }
 }
 
 void write_response_format(TagWriter& out, const Field& format) {
   const std::string_view type = format["type"].text().value_or("text");
-  if (type == "text") return;
+  if (type == "text" || type == "structural_tag") return;
   std::string note = fmt::format(kFormatNote, type);
   if (type == "json_schema") {
     const Field wrapper = format["json_schema"].required();
     note += with_json_block(kSchemaNote, *(wrapper["schema"] ? wrapper["schema"] : wrapper).json());
   } else if (type != "json_object") {
-    format["type"].refuse("must be one of text, json_object, json_schema");
+    format["type"].refuse("must be one of text, json_object, json_schema, structural_tag");
   }
   write_note(out, "response-format", note);
 }

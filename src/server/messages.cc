@@ -144,6 +144,8 @@ std::vector<Message> read_messages(const Field& field) {
   return messages;
 }
 
+}  // namespace
+
 // Clients have several spellings for these controls. Here each one overrides those before it.
 Thinking read_thinking(const Field& body) {
   const Field own = body["thinking"];
@@ -153,19 +155,21 @@ Thinking read_thinking(const Field& body) {
   }
   if (own["keep"].text().value_or("all") != "all") own["keep"].refuse(R"(must be "all")");
 
-  Thinking thinking{.keeps_history = static_cast<bool>(own["keep"])};
+  Thinking thinking{.keeps_history = own["keep"]};
   for (const Field& field : {body["reasoning_effort"], variables["thinking_effort"], own["effort"]}) {
     if (field) thinking.effort = read_one_of(field, kEfforts);
   }
   if (thinking.effort) thinking.enabled = *thinking.effort != "none";
+  const auto set_switch = [&](const Field& field, bool on) {
+    thinking.enabled = on;
+    thinking.turned_on_by = on ? field : Field();
+  };
   for (const Field& field : {variables["enable_thinking"], variables["thinking"]}) {
-    if (field) thinking.enabled = field.flag(true);
+    if (field) set_switch(field, field.flag(true));
   }
-  if (const auto type = read_one_of(own["type"], kThinkingTypes)) thinking.enabled = *type == "enabled";
+  if (const auto type = read_one_of(own["type"], kThinkingTypes)) set_switch(own["type"], *type == "enabled");
   return thinking;
 }
-
-}  // namespace
 
 Conversation::Conversation(const Field& body)
     : messages(read_messages(body["messages"])),

@@ -36,8 +36,11 @@ struct Message {
 struct Thinking {
   std::optional<bool> enabled;
   std::optional<std::string_view> effort;  // none, minimal, low, medium, high, xhigh or max.
-  bool keeps_history = false;
+  Field turned_on_by;                      // A switch, as against an effort, which is only a preference.
+  Field keeps_history;
 };
+
+Thinking read_thinking(const Field& body);
 
 // Not to be copied, since results point to calls.
 struct Conversation {

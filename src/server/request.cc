@@ -243,6 +243,7 @@ ValidRequest validate_request(const Field& body, DialectSettings settings, const
     if (request.min_tokens > 0) generation.sampling.suppressed_until = length + request.min_tokens;
   }
   seed_choices(body["seed"], model, valid);
+  apply_output_rules(settings.output, valid.generations.front().max_tokens, model, request);
   return valid;
 }
 

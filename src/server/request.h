@@ -8,7 +8,9 @@
 
 #include "core/ids.h"
 #include "engine/engine.h"
+#include "grammar/source.h"
 #include "server/field.h"
+#include "server/output_rules.h"
 #include "server/served_model.h"
 #include "text/detokenizer.h"
 #include "text/reply_format.h"
@@ -30,6 +32,7 @@ struct DialectSettings {
   std::optional<int> top_logprobs;
   bool echo = false;
   bool starts_text = false;  // See DetokenizerOptions.
+  OutputRules output;
 };
 
 // What is needed to turn the engine's tokens into a reply.
@@ -45,6 +48,9 @@ struct Request {
   Place first_place = Place::kStart;
   ToolSet tools;
   bool include_reasoning = true;
+
+  std::optional<GrammarSource> grammar;  // Until it has been compiled, the generations have no constraints.
+  std::string grammar_field;
 
   bool echo = false;
   std::optional<int> logprobs;  // How many alternatives each token shows; with `echo`, the prompt's too.

@@ -3,11 +3,13 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/ids.h"
+#include "grammar/compiler.h"
 #include "models/load.h"
 #include "server/field.h"
 #include "text/chat_template.h"
@@ -26,8 +28,10 @@ struct ServedModel {
   int max_model_len = 0;
   std::vector<Token> end_tokens;
   GenerationDefaults defaults;
-  const Tokenizer* tokenizer = nullptr;  // Both are null under --skip-tokenizer-init.
+  const Tokenizer* tokenizer = nullptr;  // These three are null under --skip-tokenizer-init.
   const ChatTemplate* chat_template = nullptr;
+  std::unique_ptr<GrammarCompiler> grammars;
+  FormatChoice formats;
   std::optional<ReplyFormat> format_without_calls;  // Of chat replies, if there is a tokenizer.
   std::optional<ReplyFormat> format_with_calls;     // If the model's form of calls is known too.
 

@@ -157,7 +157,9 @@ struct Server::Parts {
     if (const std::unique_ptr<Text>& loaded = text.get()) {
       served.tokenizer = &loaded->tokenizer;
       served.chat_template = &loaded->chat_template;
-      const auto [tools, reasoning] = loaded->formats;
+      served.grammars = std::make_unique<GrammarCompiler>(loaded->tokenizer, model.vocabulary_size,
+                                                          end_tokens_of(model, served.tokenizer));
+      const auto [tools, reasoning] = served.formats = loaded->formats;
       served.format_without_calls.emplace(loaded->tokenizer, *reasoning, std::nullopt);
       if (tools) served.format_with_calls.emplace(loaded->tokenizer, *reasoning, tools);
     }

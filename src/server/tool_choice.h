@@ -1,13 +1,12 @@
 #pragma once
 
 #include "server/field.h"
+#include "server/output_rules.h"
 #include "server/served_model.h"
-#include "text/reply_builder.h"
 
 namespace headrace {
 
-// The tools that the reply to a chat request may call: none under `tool_choice: "none"`.
-// Refuses the settings that only constrained sampling could honour.
-ToolSet read_callable_tools(const Field& body, const ServedModel& model);
+// From a chat request's tools, `tool_choice`, `parallel_tool_calls` and thinking controls.
+ChatRules read_chat_rules(const Field& body, const ServedModel& model);
 
 }  // namespace headrace

@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstdlib>
-#include <mutex>
 #include <nlohmann/json.hpp>
 #include <system_error>
 
@@ -21,7 +19,6 @@ namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kStartLimit{60};
-constexpr std::chrono::milliseconds kPatience{100};  // About as long as a worker takes to start.
 
 struct Sources {
   std::optional<std::string> standard;
@@ -71,22 +68,34 @@ ChatFamily find_family(const Sources& sources, const Tokenizer& tokenizer) {
     const bool has_sections = sources.standard->find("<|tool_calls_section_begin|>") != std::string::npos;
     return has_sections ? ChatFamily::kKimiK2 : ChatFamily::kOther;
   }
-  const auto has = [&](std::string_view text) {
-    return std::ranges::count(tokenizer.added_tokens(), text, &AddedToken::text) > 0;
-  };
+  const auto has = [&](std::string_view text) { return tokenizer.find_added(text) != nullptr; };
   const bool has_tags = has("<|open|>") && has("<|close|>") && has("<|sep|>") && has("<|end_of_msg|>");
   return has_tags ? ChatFamily::kKimiK3 : ChatFamily::kOther;
 }
 
+// Such as Qwen's <think> and </tool_response>, which are not special tokens and still give a conversation its
+// structure.
+std::vector<Token> find_tags(const Sources& sources, const Tokenizer& tokenizer) {
+  const std::string text = sources.standard.value_or("") + sources.for_tools.value_or("");
+  std::vector<Token> tags;
+  for (const AddedToken& token : tokenizer.added_tokens()) {
+    if (token.is_tag() && !token.is_control() && text.find(token.text) != std::string::npos) tags.push_back(token.id);
+  }
+  return tags;
+}
+
 // The worker's first line. template_worker.py describes the protocol.
-std::string setup_line(const Sources& sources, const Tokenizer& tokenizer, std::chrono::milliseconds time_limit) {
+std::string setup_line(const Sources& sources, const Tokenizer& tokenizer, std::span<const Token> tags,
+                       std::chrono::milliseconds time_limit) {
   Json setup{{"template", sources.standard.value_or("")},
              {"tool_template", sources.for_tools ? Json(*sources.for_tools) : Json()},
              {"controls", Json::array()},
+             {"tags", Json::array()},
              {"named_tokens", Json::object()},
              {"seconds", std::chrono::duration<double>(time_limit).count()}};
   for (const AddedToken& token : tokenizer.added_tokens()) {
     if (token.is_control()) setup["controls"].push_back(token.text);
+    if (std::ranges::count(tags, token.id) > 0) setup["tags"].push_back(token.text);
   }
   for (const NamedToken& token : tokenizer.named_tokens()) setup["named_tokens"][token.role] = token.text;
   return setup.dump();
@@ -124,48 +133,6 @@ std::unique_ptr<WorkerProcess> start_worker(const std::string& setup) {
   return worker;
 }
 
-// A worker renders one conversation at a time. A caller that finds them all busy for a while starts another, so there
-// are never more workers than calling threads.
-class Workers {
- public:
-  // One worker, which goes back when the lease ends unless it was reset.
-  class Lease {
-   public:
-    explicit Lease(Workers& owner) : worker(owner.take()), owner_(owner) {}
-    Lease(const Lease&) = delete;
-    Lease& operator=(const Lease&) = delete;
-    ~Lease() { owner_.give_back(std::move(worker)); }
-
-    std::unique_ptr<WorkerProcess> worker;  // Null if the caller has to start it.
-
-   private:
-    Workers& owner_;
-  };
-
- private:
-  std::unique_ptr<WorkerProcess> take() {
-    std::unique_lock lock(mutex_);
-    returned_.wait_for(lock, kPatience, [this] { return !idle_.empty() || leases_ == 0; });
-    ++leases_;
-    if (idle_.empty()) return nullptr;
-    std::unique_ptr<WorkerProcess> worker = std::move(idle_.back());
-    idle_.pop_back();
-    return worker;
-  }
-
-  void give_back(std::unique_ptr<WorkerProcess> worker) {
-    const std::scoped_lock lock(mutex_);
-    --leases_;
-    if (worker) idle_.push_back(std::move(worker));
-    returned_.notify_one();
-  }
-
-  std::mutex mutex_;
-  std::condition_variable returned_;
-  std::vector<std::unique_ptr<WorkerProcess>> idle_;
-  int leases_ = 0;
-};
-
 }  // namespace
 
 struct ChatTemplate::Impl {
@@ -184,6 +151,7 @@ struct ChatTemplate::Impl {
   std::chrono::milliseconds time_limit{};
   std::optional<std::string> source;
   ChatFamily family = ChatFamily::kOther;
+  std::vector<Token> tags;
   std::string setup;
   Workers workers;
 };
@@ -196,7 +164,8 @@ ChatTemplate::ChatTemplate(const fs::path& folder, const Tokenizer& tokenizer, c
   impl_->time_limit = time_limit;
   impl_->source = sources.standard;
   impl_->family = find_family(sources, tokenizer);
-  if (sources.standard) impl_->setup = setup_line(sources, tokenizer, time_limit);
+  impl_->tags = find_tags(sources, tokenizer);
+  if (sources.standard) impl_->setup = setup_line(sources, tokenizer, impl_->tags, time_limit);
 }
 
 ChatTemplate::~ChatTemplate() = default;
@@ -221,7 +190,8 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
     prompt.text += part.get_ref<const std::string&>();
     trusted.push_back(prompt.text.size());
   }
-  prompt.tokens = impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens, input.most_tokens);
+  prompt.tokens =
+      impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens, input.most_tokens, impl_->tags);
   return prompt;
 }
 

@@ -35,7 +35,8 @@ struct ChatInput {
 
 struct ChatPrompt {
   std::string text;
-  // Only the template's own text yields control tokens. Their spelling in a message stays text, and forges no turn.
+  // Only the template's own text yields control tokens. Their spelling in a message stays text, and forges no turn. So
+  // does that of the tags which the template writes, except in the assistant's own content.
   std::vector<Token> tokens;
 };
 

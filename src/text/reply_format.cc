@@ -8,16 +8,10 @@
 namespace headrace {
 namespace {
 
-const AddedToken* find_token(const Tokenizer& tokenizer, std::string_view spelling) {
-  const auto tokens = tokenizer.added_tokens();
-  const auto found = std::ranges::find(tokens, spelling, &AddedToken::text);
-  return found != tokens.end() ? &*found : nullptr;
-}
-
 bool mentions(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
 std::optional<ToolFormat> detect_tool_format(const Tokenizer& tokenizer, std::string_view chat_template) {
-  const auto has = [&](std::string_view spelling) { return find_token(tokenizer, spelling) != nullptr; };
+  const auto has = [&](std::string_view spelling) { return tokenizer.find_added(spelling) != nullptr; };
   if (has("<|open|>") && has("<|close|>") && has("<|sep|>")) return ToolFormat::kKimiK3;
   if (mentions(chat_template, "<|tool_call_argument_begin|>")) return ToolFormat::kKimiK2;
   if (mentions(chat_template, "<tool_call>")) {
@@ -54,6 +48,7 @@ FormatChoice choose_formats(FormatChoice given, const Tokenizer& tokenizer, std:
 
 ReplyFormat::ReplyFormat(const Tokenizer& tokenizer, ReasoningFormat reasoning, std::optional<ToolFormat> tools)
     : tokenizer_(&tokenizer),
+      model_opens_reasoning_(reasoning != ReasoningFormat::kKimiK3),
       announces_calls_(tools != ToolFormat::kLlama4Json && tools != ToolFormat::kLlama4Pythonic) {
   for (const AddedToken& token : tokenizer.added_tokens()) {
     if (token.is_control()) controls_.insert(token.id);
@@ -75,7 +70,7 @@ std::string ReplyFormat::mark_tokens(std::string_view pattern) {
   std::string result;
   for (; !pattern.empty(); pattern.remove_prefix(1)) {
     const std::string_view tag = pattern.substr(0, pattern.find('>') + 1);
-    if (const AddedToken* token = tag.starts_with('<') ? find_token(*tokenizer_, tag) : nullptr) {
+    if (const AddedToken* token = tag.starts_with('<') ? tokenizer_->find_added(tag) : nullptr) {
       markers_.insert(token->id);
       result += kTokenMark;
     }
@@ -89,7 +84,11 @@ std::string ReplyFormat::marked(Token token) const {
 }
 
 Place ReplyFormat::start_after(std::span<const Token> prompt) const {
-  if (reasoning_open_.empty()) return Place::kStart;
+  return reasoning_after(prompt) == ReasoningStart::kOpen ? Place::kReasoning : Place::kStart;
+}
+
+ReasoningStart ReplyFormat::reasoning_after(std::span<const Token> prompt) const {
+  if (reasoning_open_.empty()) return ReasoningStart::kClosed;
   // Only the last turn counts, which begins after a control token that is not one of ours.
   const auto bounds_turn = [&](Token token) { return controls_.contains(token) && !markers_.contains(token); };
   std::string turn;
@@ -98,8 +97,8 @@ Place ReplyFormat::start_after(std::span<const Token> prompt) const {
     turn += tokenizer_->bytes(token);
   }
   const size_t opened = turn.rfind(reasoning_open_);
-  const bool is_open = opened != std::string::npos && turn.find(reasoning_close_, opened) == std::string::npos;
-  return is_open ? Place::kReasoning : Place::kStart;
+  if (opened == std::string::npos) return model_opens_reasoning_ ? ReasoningStart::kMayOpen : ReasoningStart::kClosed;
+  return turn.find(reasoning_close_, opened) == std::string::npos ? ReasoningStart::kOpen : ReasoningStart::kClosed;
 }
 
 }  // namespace headrace

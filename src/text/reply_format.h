@@ -47,6 +47,9 @@ enum class Place : uint8_t {
   kEnd,         // Dropped.
 };
 
+// How a prompt leaves the reasoning.
+enum class ReasoningStart : uint8_t { kOpen, kMayOpen, kClosed };
+
 // In a pattern, it stands for any white space or none.
 inline constexpr char kGap = '~';
 
@@ -74,6 +77,7 @@ class ReplyFormat {
 
   // A prompt may leave the reasoning open.
   Place start_after(std::span<const Token> prompt) const;
+  ReasoningStart reasoning_after(std::span<const Token> prompt) const;
 
   // Whether a marker comes before each call.
   bool announces_calls() const { return announces_calls_; }
@@ -87,6 +91,7 @@ class ReplyFormat {
   std::set<Token> controls_;
   std::string reasoning_open_;
   std::string reasoning_close_;
+  bool model_opens_reasoning_;
   bool announces_calls_;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "text/added_token_finder.h"
@@ -17,6 +18,8 @@ constexpr size_t kMaxPieceBytes = size_t{4} << 20;
 // Some checkpoints leave their turn and tool markers out of the special tokens, so the spelling counts too.
 bool AddedToken::is_control() const { return special || text.starts_with("<|") || text.starts_with("<｜"); }
 
+bool AddedToken::is_tag() const { return text.starts_with('<') && text.ends_with('>'); }
+
 struct Tokenizer::Impl {
   class Encoding;
 
@@ -24,6 +27,7 @@ struct Tokenizer::Impl {
     special.resize(spec.token_bytes.size());
     for (const AddedToken& token : spec.added_tokens) {
       special[static_cast<size_t>(token.id)] = token.special;
+      by_spelling.emplace(token.text, &token);
       as_written.add(token.text, token);
       if (token.normalized) as_normalized.add(normalize(token.text), token);
     }
@@ -40,6 +44,7 @@ struct Tokenizer::Impl {
   TokenizerSpec spec;
   AddedTokenFinder as_written;
   AddedTokenFinder as_normalized;
+  std::map<std::string_view, const AddedToken*> by_spelling;
   std::vector<bool> special;  // By id.
   size_t longest_spelling = 1;
 };
@@ -48,10 +53,12 @@ struct Tokenizer::Impl {
 class Tokenizer::Impl::Encoding {
  public:
   // `trusted` says where control tokens may start. Without a list, anywhere.
-  Encoding(const Impl& tokenizer, std::optional<std::span<const size_t>> trusted, size_t most_tokens)
+  Encoding(const Impl& tokenizer, std::optional<std::span<const size_t>> trusted, size_t most_tokens,
+           std::span<const Token> guarded = {})
       : tokenizer_(tokenizer),
         spec_(tokenizer.spec),
         trusted_(trusted),
+        guarded_(guarded),
         most_tokens_(most_tokens),
         pieces_(spec_.bpe) {}
 
@@ -68,9 +75,13 @@ class Tokenizer::Impl::Encoding {
   }
 
  private:
+  bool needs_trust(const AddedToken& token) const {
+    return trusted_ && (token.is_control() || std::ranges::count(guarded_, token.id) > 0);
+  }
+
   void add_written(std::string_view part, size_t base) {
     const auto accept = [&](const AddedToken& token, size_t offset) {
-      return trusted_ && token.is_control() ? std::ranges::binary_search(*trusted_, base + offset) : !token.normalized;
+      return needs_trust(token) ? std::ranges::binary_search(*trusted_, base + offset) : !token.normalized;
     };
     tokenizer_.as_written.split(part, accept, [&](std::string_view plain, std::optional<Token> token) {
       if (!plain.empty()) add_normalized(tokenizer_.normalize(plain), base == 0 && plain.data() == part.data());
@@ -79,7 +90,7 @@ class Tokenizer::Impl::Encoding {
   }
 
   void add_normalized(std::string_view text, bool starts_text) {
-    const auto accept = [&](const AddedToken& token, size_t) { return !trusted_ || !token.is_control(); };
+    const auto accept = [&](const AddedToken& token, size_t) { return !needs_trust(token); };
     tokenizer_.as_normalized.split(text, accept, [&](std::string_view plain, std::optional<Token> token) {
       if (!plain.empty()) add_ordinary(plain, starts_text && plain.data() == text.data());
       if (token) add_token(*token);
@@ -119,6 +130,7 @@ class Tokenizer::Impl::Encoding {
   const Impl& tokenizer_;
   const TokenizerSpec& spec_;
   std::optional<std::span<const size_t>> trusted_;
+  std::span<const Token> guarded_;
   size_t most_tokens_;
   PieceEncoder pieces_;
   std::vector<Token> tokens_;
@@ -134,8 +146,9 @@ std::vector<Token> Tokenizer::encode(std::string_view text, AddSpecialTokens add
 }
 
 std::vector<Token> Tokenizer::encode_trusting(std::string_view text, std::span<const size_t> trusted,
-                                              AddSpecialTokens add, size_t most_tokens) const {
-  return Impl::Encoding(*impl_, trusted, most_tokens).run(text, add);
+                                              AddSpecialTokens add, size_t most_tokens,
+                                              std::span<const Token> guarded) const {
+  return Impl::Encoding(*impl_, trusted, most_tokens, guarded).run(text, add);
 }
 
 Token Tokenizer::size() const { return static_cast<Token>(impl_->spec.token_bytes.size()); }
@@ -150,6 +163,11 @@ bool Tokenizer::is_special(Token token) const {
 }
 
 std::span<const AddedToken> Tokenizer::added_tokens() const { return impl_->spec.added_tokens; }
+
+const AddedToken* Tokenizer::find_added(std::string_view spelling) const {
+  const auto found = impl_->by_spelling.find(spelling);
+  return found != impl_->by_spelling.end() ? found->second : nullptr;
+}
 
 std::span<const NamedToken> Tokenizer::named_tokens() const { return impl_->spec.named_tokens; }
 

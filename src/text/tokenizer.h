@@ -27,6 +27,9 @@ struct AddedToken {
 
   // Whether it gives a conversation its structure, so that only a chat template may write it.
   bool is_control() const;
+
+  // Whether it is spelled like <think>. Such a token is structure too if the chat template writes it.
+  bool is_tag() const;
 };
 
 // A token to which tokenizer_config.json gives a role.
@@ -64,9 +67,10 @@ class Tokenizer {
   // sure to be more than `most_tokens`.
   std::vector<Token> encode(std::string_view text, AddSpecialTokens add, size_t most_tokens = kAnyTokenCount) const;
 
-  // A control token is recognised only at the ascending byte offsets `trusted`; elsewhere its spelling is text.
+  // A control token, or one of `guarded`, is recognised only at the ascending byte offsets `trusted`; elsewhere its
+  // spelling is text.
   std::vector<Token> encode_trusting(std::string_view text, std::span<const size_t> trusted, AddSpecialTokens add,
-                                     size_t most_tokens = kAnyTokenCount) const;
+                                     size_t most_tokens = kAnyTokenCount, std::span<const Token> guarded = {}) const;
 
   // One past the largest id. A model's embedding often has more rows.
   Token size() const;
@@ -76,6 +80,7 @@ class Tokenizer {
 
   bool is_special(Token token) const;
   std::span<const AddedToken> added_tokens() const;
+  const AddedToken* find_added(std::string_view spelling) const;  // May be null.
   std::span<const NamedToken> named_tokens() const;
 
   // The id for a role such as "eos_token". Generation also stops on the ids that the model's own configs list.

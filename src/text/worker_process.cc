@@ -14,6 +14,8 @@
 namespace headrace {
 namespace {
 
+constexpr std::chrono::milliseconds kPatience{100};  // About as long as a worker takes to start.
+
 // Returns 0 or the error's number.
 int spawn(std::vector<std::string>& command, int socket, pid_t& pid) {
   std::vector<char*> arguments;
@@ -92,6 +94,23 @@ std::optional<std::string> WorkerProcess::ask(std::string line, Deadline deadlin
     answer.append(buffer.data(), static_cast<size_t>(received));
   }
   return answer;
+}
+
+std::unique_ptr<WorkerProcess> Workers::take() {
+  std::unique_lock lock(mutex_);
+  returned_.wait_for(lock, kPatience, [this] { return !idle_.empty() || leases_ == 0; });
+  ++leases_;
+  if (idle_.empty()) return nullptr;
+  std::unique_ptr<WorkerProcess> worker = std::move(idle_.back());
+  idle_.pop_back();
+  return worker;
+}
+
+void Workers::give_back(std::unique_ptr<WorkerProcess> worker) {
+  const std::scoped_lock lock(mutex_);
+  --leases_;
+  if (worker) idle_.push_back(std::move(worker));
+  returned_.notify_one();
 }
 
 }  // namespace headrace

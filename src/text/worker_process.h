@@ -3,6 +3,9 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,6 +34,34 @@ class WorkerProcess {
 
   int socket_ = -1;
   pid_t pid_ = 0;
+};
+
+// A worker does one thing at a time. A caller that finds them all busy for a while starts another, so there are never
+// more workers than calling threads.
+class Workers {
+ public:
+  // One worker, which goes back when the lease ends unless it was reset.
+  class Lease {
+   public:
+    explicit Lease(Workers& owner) : worker(owner.take()), owner_(owner) {}
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() { owner_.give_back(std::move(worker)); }
+
+    std::unique_ptr<WorkerProcess> worker;  // Null if the caller has to start it.
+
+   private:
+    Workers& owner_;
+  };
+
+ private:
+  std::unique_ptr<WorkerProcess> take();
+  void give_back(std::unique_ptr<WorkerProcess> worker);
+
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<WorkerProcess>> idle_;
+  int leases_ = 0;
 };
 
 }  // namespace headrace

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +54,13 @@ def test_what_cannot_be_measured_is_refused(tiny_checkpoint, flags, advice):
     result = bench(tiny_checkpoint("llama"), *flags)
     assert result.returncode != 0
     assert advice in result.stderr.splitlines()[0 if result.returncode == 2 else -1]
+
+
+def test_a_schema_constrains_the_streams_to_their_end(tiny_checkpoint, tmp_path):
+    long = Path(__file__).parents[2] / "bench/text/orders.schema.json"
+    assert bench(tiny_checkpoint("llama"), "--streams", 2, "--prompt-len", 8, "--json-schema", long).returncode == 0
+    (tmp_path / "short.json").write_text('{"const": 1}')
+    result = bench(
+        tiny_checkpoint("llama"), "--streams", 2, "--prompt-len", 8, "--json-schema", tmp_path / "short.json"
+    )
+    assert "--json-schema whose values are longer" in result.stderr

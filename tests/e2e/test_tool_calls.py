@@ -120,16 +120,29 @@ def test_without_callable_tools_a_call_is_text(server):
     assert server.complete("Go", **saying(server, THOUGHT))["choices"][0]["text"] == "".join(THOUGHT)
 
 
-def test_what_needs_constraints_is_refused(server):
-    strict = [{"type": "function", "function": {"name": "grind", "strict": True}}]
+def test_calls_that_cannot_be_forced_are_refused(server):
+    def tools(**function):
+        return {"tools": [{"type": "function", "function": {"name": "grind"} | function}]}
+
+    unique = {"properties": {"sacks": {"type": "array", "uniqueItems": True}}}
     for settings, field in (
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tool_choice": {"type": "function", "function": {"name": "grind"}}}, "tool_choice"),
-        ({"tools": strict}, "tools[0].function.strict"),
-        ({"parallel_tool_calls": False}, "parallel_tool_calls"),
+        ({"tool_choice": "any"}, "tool_choice"),
+        ({"tool_choice": "required", "tools": None}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "sift"}}}, "tool_choice.function.name"),
+        (tools(strict=True, parameters=unique), "tools[0].function"),
+        (tools(strict=True, parameters={"type": "string"}), "tools[0].function"),
+        (tools(name="a>b", strict=True), "tools[0].function"),
+        (tools(parameters={"type": "dict"}) | {"tool_choice": "required"}, "tools[0].function"),
     ):
         response = server.client.post(CHAT, json={"messages": MESSAGES, "tools": TOOLS} | settings)
         assert refusal(response)["param"] == field
+    server.chat(MESSAGES, max_tokens=1, tool_choice="required", **tools(parameters=unique))
+
+
+def test_one_call_keeps_its_arguments_free(server):
+    pieces = ["<tool_call>", "\n<function=grind>\n<parameter=grain>\n1", XML_CALL[2]]
+    choice = ask(server, pieces, parallel_tool_calls=False, max_tokens=len(pieces))
+    assert summary(choice)[2] == [("grind", '{"grain":"12","sacks":')]
 
 
 def test_flags_outrank_the_checkpoint(checkpoint, tiny_checkpoint):

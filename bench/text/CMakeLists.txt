@@ -1,0 +1,1 @@
+headrace_benchmark(mask_bench SOURCES mask_bench.cc LIBRARIES headrace_grammar)

@@ -1,0 +1,145 @@
+#include "server/output_rules.h"
+
+#include <algorithm>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "grammar/grammar_error.h"
+#include "grammar/reply_grammar.h"
+#include "server/limits.h"
+#include "server/request.h"
+
+namespace headrace {
+namespace {
+
+const Json kAnyObject{{"type", "object"}};
+const Json kNoParameters{{"properties", Json::object()}};
+
+// The JSON types that a schema names. Its depth is bounded by that of the request.
+void collect_types(const Json& schema, std::set<std::string>& types) {
+  if (!schema.is_object()) return;
+  for (const auto& [keyword, value] : schema.items()) {
+    // Iterating over a lone value visits that value.
+    for (const Json& item : value) {
+      if (keyword == "type" && item.is_string()) types.insert(item.get<std::string>());
+      if (keyword == "enum") types.insert(item.type_name());
+      if (keyword == "anyOf" || keyword == "oneOf" || keyword == "allOf") collect_types(item, types);
+    }
+    if (keyword == "const") types.insert(value.type_name());
+  }
+}
+
+std::string literal_starts(const Json& schema) {
+  std::set<std::string> types;
+  collect_types(schema, types);
+  if (!types.contains("string")) return std::string(kAnyLiteral);
+  std::string starts;
+  if (types.contains("null")) starts += "nN";
+  if (types.contains("boolean")) starts += "tfTF";
+  if (types.contains("number") || types.contains("integer")) starts += "-0123456789";
+  if (types.contains("array")) starts += '[';
+  if (types.contains("object")) starts += '{';
+  return starts;
+}
+
+// For calls that nothing constrains, whose schema need not even be valid.
+ToolParameters guess_parameters(const CallableTool& tool) {
+  ToolParameters parameters;
+  if (const Json* properties = tool.parameters["properties"].object()) {
+    for (const auto& [key, schema] : properties->items()) parameters[key] = literal_starts(schema);
+  }
+  return parameters;
+}
+
+void blame(const Field& field, const auto& work) {
+  try {
+    work();
+  } catch (const GrammarError& error) {
+    field.refuse(error.what());
+  }
+}
+
+std::vector<std::string_view> read_choices(const Field& list) {
+  std::vector<std::string_view> choices;
+  for (const Field& choice : list.items(kMaxMessages)) choices.push_back(*choice.required().text());
+  if (choices.empty()) list.refuse("must not be empty");
+  return choices;
+}
+
+void set_content(const ContentRule& rule, ReplyGrammar& grammar) {
+  const Field& value = rule.value;
+  std::shared_ptr<Json> parsed;
+  const auto json = [&]() -> const Json& {
+    return value.is_text() ? *(parsed = parse_json_object(*value.text(), value.path())) : *value.object();
+  };
+  switch (rule.kind) {
+    case ContentRule::Kind::kJsonObject:
+      return grammar.set_json(kAnyObject, rule.strictness, rule.gap);
+    case ContentRule::Kind::kJsonSchema:
+      return grammar.set_json(json(), rule.strictness, rule.gap);
+    case ContentRule::Kind::kRegex:
+      return grammar.set_regex(*value.text());
+    case ContentRule::Kind::kChoice:
+      return grammar.set_choice(read_choices(value));
+    case ContentRule::Kind::kGrammar:
+      return grammar.set_grammar(*value.text());
+    case ContentRule::Kind::kStructuralTag:
+      return grammar.set_structural_tag(json());
+  }
+}
+
+// A tool that is neither strict nor forced keeps its arguments free.
+void add_tools(const ChatRules& chat, ReplyGrammar& grammar, ToolSet& parsed) {
+  for (const CallableTool& tool : chat.tools) {
+    blame(tool.source, [&] {
+      if (!tool.strict && !chat.must_call) return void(grammar.add_tool(tool.name, kAnyObject, Strictness::kPassOver));
+      parsed.find(tool.name)->second =
+          grammar.add_tool(tool.name, tool.parameters ? *tool.parameters.object() : kNoParameters,
+                           tool.strict ? Strictness::kRefuse : Strictness::kPassOver);
+    });
+  }
+}
+
+ReplyOutline apply_chat_rules(const ChatRules& chat, int max_tokens, const ServedModel& model, Request& request) {
+  for (const CallableTool& tool : chat.tools) request.tools[std::string(tool.name)] = guess_parameters(tool);
+  request.format = &(chat.tools.empty() ? model.format_without_calls : model.format_with_calls).value();
+  request.first_place = request.format->start_after(request.prompts.front().tokens);
+  request.include_reasoning = chat.include_reasoning;
+
+  const ReasoningStart reasoning = request.format->reasoning_after(request.prompts.front().tokens);
+  const bool budget_binds =
+      reasoning != ReasoningStart::kClosed && chat.thinking_budget.value_or(max_tokens) < max_tokens;
+  return {.reasoning = reasoning,
+          .thinking_budget = budget_binds ? chat.thinking_budget : std::nullopt,
+          .may_call = !chat.tools.empty(),
+          .must_call = chat.must_call,
+          .parallel = chat.parallel};
+}
+
+}  // namespace
+
+void apply_output_rules(const OutputRules& rules, int max_tokens, const ServedModel& model, Request& request) {
+  const auto& [content, chat] = rules;
+  const ReplyOutline outline = chat ? apply_chat_rules(*chat, max_tokens, model, request) : ReplyOutline();
+  const bool constrains_calls = outline.may_call && (content || outline.must_call || !outline.parallel ||
+                                                     std::ranges::any_of(chat->tools, &CallableTool::strict));
+  if (!content && !constrains_calls && !outline.thinking_budget) return;
+
+  const Field& source = content ? content->value : chat->source;
+  // Such a grammar may come to allow only the end tokens, which would be held back.
+  if (request.min_tokens > 0 && (content || constrains_calls)) {
+    Field(nullptr, "min_tokens").refuse("must be 0 when the output's form is constrained");
+  }
+  ReplyGrammar grammar(model.tokenizer_for(source), model.vocabulary_size, chat ? model.formats : FormatChoice());
+  blame(source, [&] {
+    if (content) set_content(*content, grammar);
+    if (constrains_calls) add_tools(*chat, grammar, request.tools);
+    request.grammar = std::move(grammar).finish(outline);
+  });
+  request.grammar_field = source.path();
+}
+
+}  // namespace headrace
