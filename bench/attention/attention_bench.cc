@@ -52,7 +52,7 @@ void measure(std::string_view name, const Mixer& mixer, Phase phase, const Case&
   const DeviceArray<std::byte> workspace(mixer.workspace_bytes(limits));
   const Arena view{reinterpret_cast<std::byte*>(arena.data()), page_bytes, kPageTokens, paged.arena_pages()};
 
-  const int repeats = decodes ? std::max(layers, 16) : 4;
+  const int repeats = decodes ? std::max(layers, 16) : 8;
   const double microseconds = time_in_graph(repeats, [&](cudaStream_t stream, int repeat) {
     const int layer = repeat % layers;
     mixer.run({.phase = phase,
@@ -123,7 +123,9 @@ int main(int argc, char** argv) {
   measure_all(filter, "latent 32", LatentMixer(32));
   measure_all(filter, "latent 12 gated", LatentMixer(12, kKimiK3));
   measure_all(filter, "latent 64 rotary", LatentMixer(64, kKimiK2));
+  measure_all(filter, "latent 96 rotary", LatentMixer(96, kKimiK2));
   measure_all(filter, "grouped 16:2x256", GroupedMixer({16, 2, 256}, kQwen3Next));
   measure_all(filter, "grouped 32:8x128", GroupedMixer({32, 8, 128}, kQwen3));
+  measure_all(filter, "grouped 64:16x64", GroupedMixer({64, 16, 64}, kQwen3));
   measure_all(filter, "grouped 9:3x64", GroupedMixer({9, 3, 64}, kLlama));
 }

@@ -116,7 +116,7 @@ template <int kSize>
 __global__ void __launch_bounds__(kMostThreads)
     rotate_and_append_kernel(const GroupedAttentionArgs args, const Batch batch, const Handover handover) {
   if (handover.has_queries()) let_next_kernel_start();
-  const TokenSpan span = span_of(batch);
+  const TokenSpan span = block_span_of(batch);
   const Split& split = handover.split;
   const int end = Split::checked_tokens(span, batch.rows.count);
   for (int index = static_cast<int>(blockIdx.x); index < end; index += static_cast<int>(gridDim.x)) {

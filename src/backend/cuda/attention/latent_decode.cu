@@ -118,7 +118,7 @@ __device__ void absorb(const LatentAttentionArgs& args, const Batch& batch, int 
   static_assert(kBlocksPerHead * kWarps == kMmaRows);
   const int first_column = warp * WarpWeights::kOutputs;
   const auto weights = WarpWeights::with_inputs_as_rows(expand_row(args, head, 0) + first_column);
-  const TokenSpan span = span_of(batch);
+  const TokenSpan span = block_span_of(batch);
   const auto position_of = [&](int index) {
     if (!kRotates || index >= span.count) return 0;
     const Place place = find_token(batch.rows, span, index);
@@ -167,7 +167,7 @@ __device__ bool append(const LatentAttentionArgs& args, const Rows& rows, TokenS
 // Lets no kernel start early, because attention reads the cache before it waits.
 template <bool kRotates>
 __global__ void __launch_bounds__(kThreads) append_kernel(const LatentAttentionArgs args, const Batch batch) {
-  const TokenSpan span = span_of(batch);
+  const TokenSpan span = block_span_of(batch);
   const int index = static_cast<int>(blockIdx.x) * kWarps + warp_index();
   if (index < span.count) append<kRotates>(args, batch.rows, span, index);
   wait_for_earlier_kernels();
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     absorb<kRotates>(args, batch, block / kBlocksPerHead, block % kBlocksPerHead * kWarps + warp_index(), absorbed);
     return;
   }
-  const TokenSpan span = span_of(batch);
+  const TokenSpan span = block_span_of(batch);
   const int warp = static_cast<int>((block - absorbing_blocks) * gridDim.y + blockIdx.y) * kWarps + warp_index();
   const int warps = static_cast<int>((gridDim.x - absorbing_blocks) * gridDim.y) * kWarps;
   for (int index = warp; index < Split::checked_tokens(span, batch.rows.count); index += warps) {
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int summed_row = static_cast<int>(threadIdx.x / kRowPieces);
   const int summed_piece = static_cast<int>(threadIdx.x % kRowPieces);
   const int column = head * kHeadSize + block_output + summed_piece * kPieceValues;
-  const TokenSpan span = span_of(batch);
+  const TokenSpan span = block_span_of(batch);
   wait_for_earlier_kernels();
 
   for (int first = blockIdx.y * kMmaRows; first < span.count; first += gridDim.y * kMmaRows) {

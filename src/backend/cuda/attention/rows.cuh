@@ -43,7 +43,7 @@ HEADRACE_PORTABLE int key_count(const DeviceRow& row) {
 template <typename SizeOf>
 __device__ inline int sum_over_rows(int end, const SizeOf& size_of) {
   int sum = 0;
-#pragma unroll 1
+#pragma unroll 4
   for (int row = lane_index(); row < end; row += kWarpSize) sum += size_of(row);
   return __reduce_add_sync(kAllLanes, sum);
 }
@@ -81,21 +81,49 @@ __device__ inline Place locate(int rows, int index, const SizeOf& size_of) {
   return {rows, 0};
 }
 
+// The first and the end of some live rows' tokens.
+struct TokenBounds {
+  int first = INT_MAX;
+  int end = 0;
+
+  // Of every `stride`-th row, from `row` on.
+  __device__ static TokenBounds of(const Rows& rows, int row, int stride) {
+    TokenBounds bounds;
+#pragma unroll 4
+    for (; row < rows.count; row += stride) {
+      const int token = rows.rows[row].first_token;
+      const int count = rows.rows[row].token_count;
+      bounds.first = min(bounds.first, count > 0 ? token : INT_MAX);
+      bounds.end = max(bounds.end, count > 0 ? token + count : 0);
+    }
+    return bounds;
+  }
+
+  __device__ TokenBounds over_warp() const {
+    return {__reduce_min_sync(kAllLanes, first), __reduce_max_sync(kAllLanes, end)};
+  }
+  __device__ TokenSpan span() const { return {min(first, end), end - min(first, end)}; }
+};
+
 // Empty if all rows are dead. A whole warp calls it.
 __device__ inline TokenSpan span_of(const Batch& batch) {
   if (batch.rows.host_rows != nullptr) return batch.span;
-  int first = INT_MAX;
-  int end = 0;
-#pragma unroll 4
-  for (int row = lane_index(); row < batch.rows.count; row += kWarpSize) {
-    const int token = batch.rows.rows[row].first_token;
-    const int count = batch.rows.rows[row].token_count;
-    first = min(first, count > 0 ? token : INT_MAX);
-    end = max(end, count > 0 ? token + count : 0);
-  }
-  end = __reduce_max_sync(kAllLanes, end);
-  first = min(__reduce_min_sync(kAllLanes, first), end);
-  return {first, end - first};
+  return TokenBounds::of(batch.rows, lane_index(), kWarpSize).over_warp().span();
+}
+
+// The same, for a whole block that calls it once. Its warps divide the rows, if they are many.
+__device__ inline TokenSpan block_span_of(const Batch& batch) {
+  __shared__ int2 of_warps[kWarpSize];
+  if (batch.rows.host_rows != nullptr) return batch.span;
+  const bool divides = batch.rows.count > kWarpSize;
+  const int thread = divides ? static_cast<int>(threadIdx.x) : lane_index();
+  const int threads = static_cast<int>(blockDim.x);
+  const TokenBounds mine = TokenBounds::of(batch.rows, thread, threads).over_warp();
+  if (!divides) return mine.span();
+  if (lane_index() == 0) of_warps[thread / kWarpSize] = {mine.first, mine.end};
+  __syncthreads();
+  const int2 theirs = of_warps[min(lane_index(), threads / kWarpSize - 1)];
+  return TokenBounds{theirs.x, theirs.y}.over_warp().span();
 }
 
 // Whether a block that starts at the span's token number `index` had better leave at once. Those that likely have work
