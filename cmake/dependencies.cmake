@@ -1,7 +1,7 @@
 # Third-party libraries. Unless HEADRACE_DEPENDENCIES names a prefix that has them, the packages in deps/conda.lock
-# are installed into the user's cache, once for each version of the lock.
+# and deps/yaml.lock are installed into the user's cache, once for each version of their lock.
 
-set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock")
+set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock and yaml.lock")
 find_program(Python_EXECUTABLE python3 DOC "A Python with pip, and with py-rattler if there is no micromamba")
 
 # Sets `result` to the folder NAME-<digest of the lock> in the cache, which the function `install`, given the lock and
@@ -57,8 +57,9 @@ endfunction()
 set(prefix "${HEADRACE_DEPENDENCIES}")
 if(NOT prefix)
   install_once(deps deps/conda.lock install_conda_packages prefix)
+  install_once(yaml deps/yaml.lock install_conda_packages yaml_prefix)
 endif()
-list(PREPEND CMAKE_PREFIX_PATH "${prefix}")
+list(PREPEND CMAKE_PREFIX_PATH "${prefix}" ${yaml_prefix})
 
 # Locations that CMake remembers from another version of the lock would win over the new prefix.
 if(NOT prefix STREQUAL HEADRACE_LAST_PREFIX)
@@ -75,10 +76,12 @@ find_package(hwy CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(pcre2 CONFIG REQUIRED COMPONENTS 8BIT)
 find_package(utf8proc CONFIG REQUIRED)
+unset(yaml-cpp_DIR CACHE)
+find_package(yaml-cpp CONFIG REQUIRED)
 # Its package file would ask for zlib and libcurl, which the core library does not use.
 include("${prefix}/lib/cmake/prometheus-cpp/prometheus-cpp-targets.cmake")
 bundle_libraries(TARGETS fmt::fmt hwy::hwy OPTIONS COMPONENT library)
-bundle_libraries(TARGETS pcre2::pcre2-8-shared prometheus-cpp::core utf8proc::utf8proc)
+bundle_libraries(TARGETS pcre2::pcre2-8-shared prometheus-cpp::core utf8proc::utf8proc yaml-cpp::yaml-cpp)
 
 # Only the headers of these two are used: the system's libcurl is opened at run time.
 foreach(target Boost::headers CURL::headers)

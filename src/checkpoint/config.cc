@@ -64,6 +64,15 @@ Config Config::read_optional(const std::filesystem::path& path) {
   return std::filesystem::exists(path) ? read(path) : Config(nullptr, path.string() + ": ");
 }
 
+Config Config::merged(std::string_view object, std::string_view source) const {
+  const SortedJson changes = SortedJson::parse(object);
+  if (changes.empty()) return *this;
+  SortedJson result = object_ ? *object_ : SortedJson::object();
+  result.update(changes, /*merge_objects=*/true);
+  return {std::make_shared<const SortedJson>(std::move(result)),
+          fmt::format("{}{}{}: ", place_, place_.empty() ? "" : "with ", source)};
+}
+
 bool Config::is_null(std::string_view key) const { return object_ && object_->contains(key) && !has(key); }
 
 std::vector<std::string> Config::keys() const {

@@ -17,10 +17,14 @@ namespace headrace {
 // An object in a JSON file. A key whose value is null counts as absent.
 class Config {
  public:
+  Config() = default;
   static Config read(const std::filesystem::path& path);
 
   // Gives an empty config if the file does not exist.
   static Config read_optional(const std::filesystem::path& path);
+
+  // With a JSON object merged into it, level by level. Messages then name the `source` of that object too.
+  Config merged(std::string_view object, std::string_view source) const;
 
   bool has(std::string_view key) const { return lookup(key) != nullptr; }
   bool is_null(std::string_view key) const;  // For the rare key whose null differs from its default.

@@ -88,6 +88,18 @@ Trunk read_family_trunk(const Config& outer, const Config& config, const Archite
   return trunk;
 }
 
+constexpr std::string_view kGenerationKeys[] = {"temperature",        "top_p", "min_p",
+                                                "repetition_penalty", "top_k", "max_new_tokens"};
+
+Config override_model_config(const Config& config, std::string_view overrides) {
+  const Config own = Config().merged(overrides, "--hf-overrides");
+  for (const std::string& key : own.keys()) {
+    if (!config.has("text_config") || config.has(key)) continue;
+    own.refuse(key, R"(but this model would not read it there: use {"text_config": {...}})");
+  }
+  return config.merged(overrides, "--hf-overrides");
+}
+
 Config read_generation_config(const std::filesystem::path& folder) {
   return Config::read_optional(folder / "generation_config.json");
 }
@@ -160,7 +172,7 @@ std::optional<int> find_integer(const Config& config, std::string_view key, int 
 }  // namespace
 
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options) {
-  const Config outer = read_model_config(folder);
+  const Config outer = override_model_config(read_model_config(folder), options.overrides);
   const Family& family = find_family(outer);
   const Config config = outer.has("text_config") ? outer.section("text_config") : outer;
   const Trunk trunk = read_family_trunk(outer, config, family.architecture);
@@ -193,9 +205,15 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   return model;
 }
 
-GenerationDefaults load_generation_defaults(const std::filesystem::path& folder) {
+GenerationDefaults load_generation_defaults(const std::optional<std::filesystem::path>& folder,
+                                            std::string_view overrides) {
   constexpr float kGenerous = 1000;
-  const Config config = read_generation_config(folder);
+  const Config own = Config().merged(overrides, "--override-generation-config");
+  for (const std::string& key : own.keys()) {
+    if (std::ranges::count(kGenerationKeys, key) == 0) own.refuse(key, "but that setting is not supported");
+  }
+  const Config config =
+      (folder ? read_generation_config(*folder) : Config()).merged(overrides, "--override-generation-config");
   return {
       .temperature = find_number(config, "temperature", kGenerous),
       .top_p = find_number(config, "top_p", 1),

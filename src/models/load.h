@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <string_view>
 
 #include "blocks/model.h"
 
@@ -23,7 +25,8 @@ struct LoadOptions {
   DType dtype = DType::kBFloat16;  // Of activations, caches and unquantised matrices; fp32 or BF16.
   bool quantize_fp8 = false;
   bool dummy_weights = false;                 // Needs only config.json.
-  std::optional<DrafterSource> drafter = {};  // The other options hold for it too.
+  std::optional<DrafterSource> drafter = {};  // The other options hold for it too, but for `overrides`.
+  std::string overrides = "{}";               // A JSON object to merge into config.json.
 };
 
 // Reads the config and the tensors' headers, but no weights. Every weight is found, with its shape, and every stored
@@ -36,6 +39,8 @@ struct GenerationDefaults {
   std::optional<int> top_k, max_new_tokens;
 };
 
-GenerationDefaults load_generation_defaults(const std::filesystem::path& folder);
+// Without a folder there are only the overrides, which are a JSON object.
+GenerationDefaults load_generation_defaults(const std::optional<std::filesystem::path>& folder,
+                                            std::string_view overrides = "{}");
 
 }  // namespace headrace

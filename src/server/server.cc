@@ -124,8 +124,13 @@ struct Server::Parts {
     model = load_model(folder, {.dtype = options.dtype ? *options.dtype : default_dtype(folder, device),
                                 .quantize_fp8 = options.quantize_fp8,
                                 .dummy_weights = options.dummy_weights,
-                                .drafter = find_drafter(options.speculation, !options.dummy_weights)});
-    served.defaults = load_generation_defaults(folder);
+                                .drafter = find_drafter(options.speculation, !options.dummy_weights),
+                                .overrides = options.config_overrides});
+    if (options.allows_longer_context) {
+      model.max_positions = std::max(model.max_positions, options.backend.max_model_len.value_or(0));
+    }
+    served.defaults = load_generation_defaults(options.uses_generation_config ? std::optional(folder) : std::nullopt,
+                                               options.generation_overrides);
     validate_defaults(served);
     // A missing tokenizer has shown by now, and should not wait for the weights to be reported.
     if (text.wait_for(std::chrono::seconds(0)) == std::future_status::ready) text.get();

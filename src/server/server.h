@@ -24,6 +24,10 @@ struct ServerOptions {
   std::optional<DType> dtype;  // Without it, BF16; but a float32 checkpoint stays float32 on the CPU.
   bool quantize_fp8 = false;
   bool dummy_weights = false;
+  std::string config_overrides = "{}";  // JSON to merge into config.json.
+  bool allows_longer_context = false;   // Than the checkpoint declares.
+  bool uses_generation_config = true;
+  std::string generation_overrides = "{}";
   BackendOptions backend;
   SpeculativeConfig speculation;
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -44,6 +45,12 @@ constexpr auto kIdleKeys = std::to_array<std::string_view>({"attention_backend",
                                                             "suffix_decoding_max_tree_depth",
                                                             "use_local_argmax_reduction"});
 
+constexpr std::pair<const char*, const char*> kTrtllmKeys[] = {{"num_nextn_predict_layers", "num_speculative_tokens"},
+                                                               {"max_draft_len", "num_speculative_tokens"},
+                                                               {"max_matching_ngram_size", "prompt_lookup_max"},
+                                                               {"speculative_model", "model"},
+                                                               {"speculative_model_dir", "model"}};
+
 [[noreturn]] void refuse(std::string_view reason) { throw SetupError(fmt::format("--speculative-config {}", reason)); }
 
 // The keys that have not been read yet. A null counts as absent.
@@ -52,6 +59,7 @@ class Keys {
   explicit Keys(std::string_view text) : rest_(SortedJson::parse(text, nullptr, false)) {
     if (!rest_.is_object()) refuse(R"(must be a JSON object, such as '{"method": "mtp"}')");
     std::erase_if(rest_.get_ref<SortedJson::object_t&>(), [](const auto& item) { return item.second.is_null(); });
+    rename_trtllm_keys();
   }
 
   std::optional<std::string> text(const char* key) {
@@ -88,6 +96,19 @@ class Keys {
   }
 
  private:
+  void rename_trtllm_keys() {
+    for (const auto& [theirs, ours] : kTrtllmKeys) {
+      const auto found = rest_.find(theirs);
+      if (found == rest_.end()) continue;
+      rest_[ours] = *found;
+      rest_.erase(found);
+    }
+    if (std::optional<std::string> type = text("decoding_type")) {
+      std::ranges::transform(*type, type->begin(), [](unsigned char letter) { return std::tolower(letter); });
+      rest_["method"] = *type == "eagle" ? "eagle3" : *type;
+    }
+  }
+
   template <typename T>
   std::optional<T> take(const char* key, std::string_view expected, bool (*is_valid)(const SortedJson&)) {
     const auto found = rest_.find(key);

@@ -19,6 +19,21 @@ def headrace_binary():
     return os.environ["HEADRACE_BIN"]
 
 
+def run(*words, env=None):
+    command = [headrace_binary(), *map(str, words)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=60, env=os.environ | (env or {}), check=False
+    )
+
+
+def failure(*words, status=1, env=None):
+    """The log of a `serve` that must not start."""
+    result = run("serve", *words, env=env)
+    assert (result.returncode, result.stdout) == (status, ""), result.stderr
+    assert "Ready" not in result.stderr
+    return result.stderr
+
+
 class StartError(Exception):
     """The server did not come up. The message is its log."""
 

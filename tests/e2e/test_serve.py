@@ -1,99 +1,21 @@
-"""The `serve` command: its flags, what it takes from a checkpoint, and how it ends."""
+"""The `serve` command: what it takes from a checkpoint, and how it ends."""
 
 import json
-import os
 import shutil
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 from api import CHAT, COMPLETIONS, END, FLAGS, MESSAGES, PROMPT, connect, copy_with, raw_post, refusal, wait_until
 from safetensors.torch import load_file, save_file
 
-from server import Server, headrace_binary
+from server import Server, failure, headrace_binary
 
 
 @pytest.fixture
 def model(tiny_checkpoint):
     return tiny_checkpoint("llama")
-
-
-def run(*words, env=None):
-    command = [headrace_binary(), *map(str, words)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=60, env=os.environ | (env or {}), check=False
-    )
-
-
-def failure(*words, status=1, env=None):
-    """The log of a `serve` that must not start."""
-    result = run("serve", *words, env=env)
-    assert (result.returncode, result.stdout) == (status, ""), result.stderr
-    assert "Ready" not in result.stderr
-    return result.stderr
-
-
-def test_help_and_version(model):
-    assert "--max-model-len" in run("serve", "--help").stdout
-    assert (run().returncode, run("sevre").returncode) == (2, 2)
-    with Server(model, *FLAGS) as server:
-        assert server.get("/version") == {"version": run("--version").stdout.strip()}
-        assert server.client.get("/health").status_code == 200
-        assert "weights" in server.log()
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--enable-lora",
-        "--tensor-parallel-size 2",
-        "--max-model 100",
-        "--device tpu",
-        "--dtype float16",
-        "--quantization awq",
-        "--load-format gguf",
-        "--port 65536",
-        "--port -1",
-        "--max-model-len 0",
-        "--max-model-len 1.5",
-        "--max-model-len 32q",
-        "--max-model-len nan",
-        "--max-num-seqs 4097",
-        "--max-num-batched-tokens 99999999999",
-        "--max-num-batched-tokens -5",
-        "--gpu-memory-utilization 90",
-        "--gpu-memory-utilization nan",
-        "--chat-template missing.jinja",
-        "--tokenizer x --skip-tokenizer-init",
-    ],
-)
-def test_a_bad_flag_is_refused_by_name(model, flags):
-    assert flags.split()[0] in failure(model, *flags.split(), status=2)
-
-
-def test_a_bad_poison_is_refused(model):
-    assert "HEADRACE_POISON" in failure(model, status=2, env={"HEADRACE_POISON": "yes"})
-
-
-@pytest.mark.parametrize(
-    ("flags", "length"),
-    [
-        ("--max_model_len 1k", 1000),
-        ("--max-model-len=1K", 1024),
-        ("--max_model_len=0.3k", 300),
-        ("--max-model-len -1", 2048),
-        ("--max-model-len 100 --max-model-len 200 --host localhost", 200),
-    ],
-)
-def test_spellings(model, flags, length):
-    with Server(
-        model, "--device", "cpu", "--trust_remote_code", "--served_model_name=my_model", *flags.split()
-    ) as server:
-        (card,) = server.get("/v1/models")["data"]
-        assert (card["id"], card["max_model_len"]) == ("my_model", length)
-        assert refusal(server.client.post(COMPLETIONS, json={"prompt": [7] * length}))["param"] == "prompt"
 
 
 def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):

@@ -1,0 +1,130 @@
+#include "cli/flags.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+namespace headrace {
+
+int parse_count(std::string_view flag, std::string_view text, int most) {
+  static const Choices<double> kUnits{{"", 1}, {"k", 1e3}, {"K", 0x1p10}, {"m", 1e6}, {"M", 0x1p20}};
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto unit = kUnits.find(std::string_view(std::from_chars(text.data(), end, number).ptr, end));
+  const double count = unit != kUnits.end() ? number * unit->second : 0;
+  if (count >= 1 && count <= most && std::abs(count - std::round(count)) < 1e-6)
+    return static_cast<int>(std::round(count));
+  throw UsageError(
+      fmt::format("{} must be a whole number from 1 to {}, such as 4096 or 32k, and is `{}`", flag, most, text));
+}
+
+template <typename T>
+T Flags::parse_number(std::string_view flag, std::string_view text, T least, T most) {
+  T number{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  if (error == std::errc() && stop == end && number >= least && number <= most) return number;
+  throw UsageError(fmt::format("{} must be a {}number from {} to {}, and is `{}`", flag,
+                               std::is_integral_v<T> ? "whole " : "", least, most, text));
+}
+
+template int Flags::parse_number(std::string_view, std::string_view, int, int);
+template uint16_t Flags::parse_number(std::string_view, std::string_view, uint16_t, uint16_t);
+template uint64_t Flags::parse_number(std::string_view, std::string_view, uint64_t, uint64_t);
+template double Flags::parse_number(std::string_view, std::string_view, double, double);
+
+struct Flags::State {
+  void add(CLI::Option* option, const std::string& help, std::function<void(const CLI::Option&)> action) {
+    if (help.empty()) option->group("");
+    actions.emplace_back([option, action = std::move(action)] {
+      if (option->count() > 0) action(*option);
+    });
+  }
+
+  std::shared_ptr<CLI::App> app;
+  std::vector<std::function<void()>> actions;
+  std::vector<std::unique_ptr<Flags>> commands;
+};
+
+Flags::Flags(const std::string& program, const std::string& description, const std::string& version)
+    : state_(std::make_unique<State>(State{.app = std::make_shared<CLI::App>(description, program)})) {
+  state_->app->set_version_flag("--version", version);
+  state_->app->require_subcommand(0, 1);
+}
+
+Flags::Flags(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Flags::~Flags() = default;
+
+Flags& Flags::command(const std::string& name, const std::string& description) {
+  CLI::App* app = state_->app->add_subcommand(name, description);
+  app->option_defaults()->take_last();  // So that a script's own flags can be overridden at the end.
+  return *state_->commands.emplace_back(new Flags(std::make_unique<State>(State{.app = {state_->app, app}})));
+}
+
+void Flags::value(const std::string& name, const std::string& kind, const std::string& help, Setter set) {
+  state_->add(state_->app->add_option(name, help)->type_name(kind), help,
+              [set = std::move(set)](const CLI::Option& option) { set(option.results().back()); });
+}
+
+void Flags::values(const std::string& name, const std::string& kind, const std::string& help,
+                   std::function<void(const std::vector<std::string>&)> set) {
+  state_->add(state_->app->add_option(name, help)->type_name(kind)->expected(1, -1)->allow_extra_args()->take_all(),
+              help, [set = std::move(set)](const CLI::Option& option) { set(option.results()); });
+}
+
+void Flags::counts(const std::string& name, std::vector<int>& target, const std::string& help) {
+  state_->add(state_->app->add_option(name, help)->type_name("N,")->delimiter(',')->take_all(), help,
+              [name, &target](const CLI::Option& option) {
+                target.clear();
+                for (const std::string& text : option.results()) target.push_back(parse_count(name, text));
+              });
+}
+
+void Flags::toggle(const std::string& name, const std::string& help, std::function<void(bool)> set) {
+  state_->add(state_->app->add_flag(fmt::format("{},!--no-{}", name, name.substr(2)), help), help,
+              [set = std::move(set)](const CLI::Option& option) { set(option.as<bool>()); });
+}
+
+void Flags::toggle(const std::string& name, bool& target, const std::string& help) {
+  toggle(name, help, [&target](bool on) { target = on; });
+}
+
+void Flags::share(const std::string& name, double& target, const std::string& help) {
+  value(name, "F", help, [name, &target](const std::string& text) {
+    target = parse_number(name, text, 0.0, 1.0);
+    if (target == 0) throw UsageError(fmt::format("{} must be above 0", name));
+  });
+}
+
+void Flags::then(std::function<void()> action) { state_->actions.push_back(std::move(action)); }
+
+void Flags::require(const std::string& name) { state_->app->get_option(name)->required(); }
+
+bool Flags::given(const std::string& name) const { return state_->app->count(name) > 0; }
+
+bool Flags::chosen() const { return state_->app->parsed(); }
+
+std::string Flags::help() const { return state_->app->help(); }
+
+bool Flags::parse(std::vector<std::string> words) {
+  try {
+    std::ranges::reverse(words);  // CLI11 takes them last first.
+    state_->app->parse(std::move(words));
+    for (const std::unique_ptr<Flags>& command : state_->commands) {
+      if (!command->chosen()) continue;
+      for (const std::function<void()>& action : command->state_->actions) action();
+    }
+    return true;
+  } catch (const CLI::Success& request) {
+    state_->app->exit(request);
+    return false;
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+}
+
+}  // namespace headrace

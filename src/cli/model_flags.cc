@@ -1,0 +1,109 @@
+#include "cli/model_flags.h"
+
+#include <cstdint>
+#include <cstdlib>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kMaxSequences = 4096;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+void add_loading_flags(Flags& flags, ServerOptions& options) {
+  flags.text("MODEL,--model", options.model, "TEXT", "A folder or a Hugging Face id");
+  flags.require("--model");
+  flags.value("--config", "FILE", "A YAML file of flags, which those given here override",
+              [](const std::string&) {});  // CommandLine has read it.
+  flags.text("--revision", options.revision, "TEXT", "The branch, tag or commit to download (main)");
+  flags.choice("--device", options.device, {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+               "Where to run (auto)");
+  flags.choice("--dtype", options.dtype,
+               {{"auto", std::nullopt},
+                {"bfloat16", DType::kBFloat16},
+                {"float", DType::kFloat32},
+                {"float32", DType::kFloat32}},
+               "The type of activations and caches (auto)");
+  flags.choice("--quantization", options.quantize_fp8, {{"fp8", true}}, "Quantise the weights while they load");
+  flags.choice("--load-format", options.dummy_weights,
+               {{"auto", false}, {"dummy", true}, {"fastsafetensors", false}, {"safetensors", false}},
+               "dummy makes random weights from config.json alone (auto)");
+  add_json_flag(flags, "--hf-overrides", options.config_overrides, "Settings to merge into config.json");
+  flags.toggle("--skip-tokenizer-init", options.skip_tokenizer_init, "Take and give token ids only");
+  flags.text("--tokenizer", options.tokenizer, "TEXT", "A folder or a Hugging Face id, in place of the model's own");
+  require_tokenizer(flags, "--tokenizer", options);
+}
+
+void add_capacity_flags(Flags& flags, BackendOptions& options) {
+  flags.value("--max-model-len", "N", "Tokens in a prompt and its reply (the model's limit, or what fits)",
+              [&options](const std::string& text) {
+                if (text != "auto" && text != "-1") options.max_model_len = parse_count("--max-model-len", text);
+              });
+  flags.count("--max-num-seqs", options.max_num_seqs, fmt::format("Sequences in a step ({})", options.max_num_seqs),
+              kMaxSequences);
+  flags.count("--max-num-batched-tokens", options.max_num_batched_tokens,
+              fmt::format("Tokens in a step ({})", options.max_num_batched_tokens));
+  flags.share("--gpu-memory-utilization", options.gpu_memory_utilization,
+              fmt::format("The share of GPU memory to use ({})", options.gpu_memory_utilization));
+  flags.count("--num-gpu-blocks-override", options.pages, "Pages in the cache, in place of what memory allows");
+  flags.toggle("--enforce-eager", options.enforce_eager, "Launch kernels without CUDA graphs");
+}
+
+void add_speculation_flag(Flags& flags, SpeculativeConfig& config) {
+  flags.value("--speculative-config", "JSON", R"(Drafts, such as {"method": "mtp"})",
+              [&config](const std::string& text) {
+                try {
+                  config = parse_speculative_config(text);
+                } catch (const SetupError& error) {
+                  throw UsageError(error.what());
+                }
+              });
+}
+
+void read_variables(ServerOptions& options) {
+  options.allows_longer_context = variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1";
+  if (const std::string_view poison = variable("HEADRACE_POISON"); !poison.empty()) {
+    options.backend.poison = choose<Poison>("HEADRACE_POISON", poison,
+                                            {{"nan", Poison::kNan}, {"huge", Poison::kHuge}, {"zero", Poison::kZero}});
+  }
+}
+
+}  // namespace
+
+void add_model_flags(Flags& flags, ServerOptions& options) {
+  add_loading_flags(flags, options);
+  add_capacity_flags(flags, options.backend);
+  add_speculation_flag(flags, options.speculation);
+  flags.number<uint64_t>("--seed", options.seed, 0, std::numeric_limits<uint64_t>::max(),
+                         "Makes requests without a seed repeat from run to run");
+  flags.then([&options] { read_variables(options); });
+}
+
+void add_json_flag(Flags& flags, const std::string& name, std::string& target, const std::string& help) {
+  flags.value(name, "JSON", help, [name, &target](const std::string& text) {
+    if (!SortedJson::parse(text, nullptr, false).is_object()) {
+      throw UsageError(fmt::format(R"({} must be a JSON object, such as '{{"key": 1}}')", name));
+    }
+    target = text;
+  });
+}
+
+void require_tokenizer(Flags& flags, const std::string& name, const ServerOptions& options) {
+  flags.then([&flags, name, &options] {
+    if (options.skip_tokenizer_init && flags.given(name)) {
+      throw UsageError(fmt::format("{} excludes --skip-tokenizer-init", name));
+    }
+  });
+}
+
+}  // namespace headrace
