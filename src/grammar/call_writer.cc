@@ -130,7 +130,7 @@ class CallWriter {
   // run(cmd="make", jobs=4)
   MemberForm python_form(const ObjectOption& record) {
     const auto pair = [this](const Expression& key, ShapeId shape) { return key + R"( "=" )" + values_.value(shape); };
-    MemberForm form{.separator = values_.comma(), .end = literal(")"), .declared = [pair](const Member& member) {
+    MemberForm form{.has_commas = true, .end = literal(")"), .declared = [pair](const Member& member) {
                       return pair(bare_name(member.key, fits_python), member.value);
                     }};
     if (const auto key = other_key(record)) form.other = pair(*key, record.others->values);
@@ -147,10 +147,9 @@ class CallWriter {
       }
       return fmt::format(R"({} {} "\" type=\"" {})", ebnf_.markup(R"(<|open|>argument key=")"), key, either(ways));
     };
-    MemberForm form{
-        .separator = kNothing,
-        .end = ebnf_.markup("<|close|>call<|sep|>"),
-        .declared = [element](const Member& member) { return element(k3_attribute(member.key), member.value); }};
+    MemberForm form{.end = ebnf_.markup("<|close|>call<|sep|>"), .declared = [element](const Member& member) {
+                      return element(k3_attribute(member.key), member.value);
+                    }};
     if (const auto key = other_key(record)) form.other = element(*key, record.others->values);
     return form;
   }
@@ -160,8 +159,7 @@ class CallWriter {
     const auto element = [this](const Expression& key, const std::vector<Expression>& ways) {
       return fmt::format(R"("<parameter=" {} ">\n" {} "\n")", key, either(ways));
     };
-    MemberForm form{.separator = kNothing,
-                    .end = ebnf_.markup("</function>\n</tool_call>"),
+    MemberForm form{.end = ebnf_.markup("</function>\n</tool_call>"),
                     .declared = [this, element](const Member& member) {
                       std::vector<Expression> ways;
                       for (const Option& option : shapes_[member.value].options) {

@@ -113,9 +113,8 @@ struct GrammarCompiler::Impl {
       throw GrammarError(fmt::format("took longer than {} ms to compile", time_limit.count()));
     }
     if (answer->starts_with(kRefusalMark)) throw GrammarError(Json::parse(answer->substr(1)).get<std::string>());
-    auto compiled = xgrammar::CompiledGrammar::DeserializeJSON(*answer, vocabulary->info);
-    if (compiled.index() != 0) throw SetupError("the grammar worker is not the one that this server was built with");
-    return std::get<0>(std::move(compiled));
+    if (auto compiled = unpack(*answer, vocabulary->info)) return *std::move(compiled);
+    throw SetupError("the grammar worker is not the one that this server was built with");
   }
 
   const Tokenizer& tokenizer;

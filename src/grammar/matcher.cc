@@ -45,17 +45,18 @@ class Matcher final : public Constraint {
       fill(masks.first(words));
     }
     std::ranges::fill(masks.subspan(words), ~uint32_t{0});
-    if (taken > 0) matcher_.Rollback(taken);
+    if (taken == 0) return;
+    matcher_.Rollback(taken);
     meter_ = meter;
-    meter_is_ready_ = true;
+    has_asked_ = false;
   }
 
   void advance(Token token) override {
     if (matcher_.IsTerminated()) return;
-    if (!meter_is_ready_ && !rules_->limits.empty()) ask_matcher();
+    if (!has_asked_) ask_matcher();
     if (!matcher_.AcceptToken(token)) throw std::runtime_error("a token was drawn that the grammar forbids");
     meter_.advance(info_.GetDecodedVocab()[token]);
-    meter_is_ready_ = false;
+    has_asked_ = false;
   }
 
  private:
@@ -68,7 +69,7 @@ class Matcher final : public Constraint {
                     .shape = &words};
     matcher_.FillNextTokenBitmask(&tensor);
     meter_.read_probes(std::span(wide_mask_).last(mask_words(kProbes)));
-    meter_is_ready_ = true;
+    has_asked_ = true;
   }
 
   // The engine's masks may be memory that is slow to read, so the work is done in our own.
@@ -84,7 +85,7 @@ class Matcher final : public Constraint {
   const xgrammar::TokenizerInfo& info_;
   xgrammar::GrammarMatcher matcher_;
   StringMeter meter_;
-  bool meter_is_ready_ = false;      // It has read the probes for the next token.
+  bool has_asked_ = false;           // The meter, and a thinking budget, need the mask of each token that is taken.
   std::vector<uint32_t> wide_mask_;  // With the probes.
 };
 

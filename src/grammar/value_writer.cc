@@ -69,17 +69,24 @@ Expression ValueWriter::value(const Option& option) {
                     option);
 }
 
-Expression ValueWriter::constant(const Json& value) const {
+// The space shares a rule with what follows it. Alone in one, it would leave every token that starts with a space to
+// be tried for each mask.
+Expression ValueWriter::after(char punctuation, const Expression& next) {
+  if (style_.gap) return fmt::format(R"("{}" {} {})", punctuation, *style_.gap, next);
+  return ebnf_.rule(fmt::format(R"("{0}" {1} | "{0} " {1})", punctuation, ebnf_.rule(next)));
+}
+
+Expression ValueWriter::constant(const Json& value) {
   if (style_.is_python && value.is_null()) return literal("None");
   if (style_.is_python && value.is_boolean()) return literal(value == true ? "True" : "False");
   if (!value.is_structured()) return literal(value.dump());
-  std::vector<Expression> items;
+  Expression items;
   for (const auto& [key, item] : value.items()) {
-    items.push_back(value.is_array() ? constant(item)
-                                     : fmt::format(R"({} ":" {} {})", constant(Json(key)), style_.gap, constant(item)));
+    const Expression one = value.is_array() ? constant(item) : constant(Json(key)) + " " + after(':', constant(item));
+    items += items.empty() ? one : " " + after(',', one);
   }
   const std::string_view brackets = value.is_array() ? "[]" : "{}";
-  return fmt::format(R"("{}" {} "{}")", brackets[0], fmt::join(items, " " + comma() + " "), brackets[1]);
+  return fmt::format(R"("{}" {} "{}")", brackets[0], items, brackets[1]);
 }
 
 // Each state that takes any character costs a walk over the vocabulary to compile. So a string is one loop, after a
@@ -113,20 +120,19 @@ Expression ValueWriter::list(const ArrayOption& list) {
   Expression rest = R"("]")";
   if (list.rest) {
     const Count count = without_first(list.items, spelled_out.size());
-    if (count.most != 0) rest = ebnf_.rule(repeated(comma() + " " + value(*list.rest), count) + " " + rest);
+    if (count.most != 0) rest = ebnf_.rule(repeated(after(',', value(*list.rest)), count) + " " + rest);
   }
   for (size_t index = spelled_out.size(); index-- > 0;) {
-    rest = ebnf_.rule(fmt::format("{} {} {}{}", index > 0 ? comma() : "", value(spelled_out[index]), rest,
+    const Expression item = value(spelled_out[index]);
+    rest = ebnf_.rule(fmt::format("{} {}{}", index > 0 ? after(',', item) : item, rest,
                                   index >= list.items.least ? R"( | "]")" : ""));
   }
   return R"("[" )" + rest;
 }
 
 Expression ValueWriter::object(const ObjectOption& record) {
-  const auto pair = [this](const Expression& key, ShapeId shape) {
-    return fmt::format(R"({} ":" {} {})", key, style_.gap, value(shape));
-  };
-  MemberForm form{.separator = comma(), .end = R"("}")", .declared = [&](const Member& member) {
+  const auto pair = [this](const Expression& key, ShapeId shape) { return key + " " + after(':', value(shape)); };
+  MemberForm form{.has_commas = true, .end = R"("}")", .declared = [&](const Member& member) {
                     return pair(constant(Json(member.key)), member.value);
                   }};
   if (record.others) {
@@ -138,13 +144,14 @@ Expression ValueWriter::object(const ObjectOption& record) {
 }
 
 Expression ValueWriter::members(const ObjectOption& record, const MemberForm& form) {
+  const auto separated = [&](const Expression& next) { return form.has_commas ? after(',', next) : next; };
   // What may follow from some member on, if one has been written already and if none has.
   Expression later = form.end;
   Expression first = form.end;
   if (form.other) {
     const Count count = record.others->count;
     const Expression other = ebnf_.rule(*form.other);
-    later = ebnf_.rule(repeated(form.separator + " " + other, without_first(count, 1)) + " " + form.end);
+    later = ebnf_.rule(repeated(separated(other), without_first(count, 1)) + " " + form.end);
     first = ebnf_.rule(fmt::format("{} {}{}", other, later, count.least == 0 ? " | " + form.end : ""));
   }
   std::vector<Member> ordered = record.members;
@@ -153,7 +160,7 @@ Expression ValueWriter::members(const ObjectOption& record, const MemberForm& fo
     const Expression from_here = ebnf_.rule(form.declared(member) + " " + later);
     const auto or_else = [&](const Expression& skipped) { return member.required ? "" : " | " + skipped; };
     first = ebnf_.rule(from_here + or_else(first));
-    later = ebnf_.rule(form.separator + " " + from_here + or_else(later));
+    later = ebnf_.rule(separated(from_here) + or_else(later));
   }
   return first;
 }

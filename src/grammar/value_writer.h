@@ -16,8 +16,9 @@
 namespace headrace {
 
 struct ValueStyle {
-  Expression gap = R"(" "?)";  // After a comma or a colon. There is no other white space.
-  bool is_python = false;      // True, False and None.
+  std::optional<Expression>
+      gap;                 // After a comma or a colon, in place of a space or none. There is no other white space.
+  bool is_python = false;  // True, False and None.
   // Members come in one order. With this one, a model that starts with what matters has passed none of the rest.
   bool required_first = false;
 };
@@ -34,7 +35,7 @@ struct StringForm {
 
 // How a format writes the members of an object.
 struct MemberForm {
-  Expression separator;
+  bool has_commas = false;
   Expression end;
   std::function<Expression(const Member& member)> declared;
   std::optional<Expression> other;
@@ -59,10 +60,9 @@ class ValueWriter {
   // A key in plain characters that the record does not declare.
   Expression other_key(const ObjectOption& record);
 
-  Expression comma() const { return R"("," )" + style_.gap; }
-
  private:
-  Expression constant(const Json& value) const;
+  Expression after(char punctuation, const Expression& next);
+  Expression constant(const Json& value);
   Expression list(const ArrayOption& list);
   Expression object(const ObjectOption& record);
   Expression key_besides(const std::vector<std::string_view>& endings, size_t depth);

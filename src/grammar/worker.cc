@@ -22,7 +22,7 @@ namespace headrace {
 namespace {
 
 constexpr rlim_t kMostMemoryBytes = rlim_t{2} << 30;
-constexpr size_t kMostCompiledBytes = size_t{64} << 20;
+constexpr size_t kMostCompiledBytes = size_t{32} << 20;
 constexpr size_t kLongestMessage = 500;
 
 xgrammar::Grammar parse(const Json& part, const xgrammar::TokenizerInfo& vocabulary) {
@@ -68,7 +68,7 @@ std::string answer(const Json& source, const xgrammar::TokenizerInfo& vocabulary
     const xgrammar::CompiledGrammar compiled = compiler.CompileGrammar(assemble(source, vocabulary));
     if (!warnings.view().empty()) return refusal("cannot be enforced as it is written. ", warnings.view());
     if (compiled.MemorySizeBytes() > kMostCompiledBytes) return refusal("is too large to be compiled", "");
-    return compiled.SerializeJSON();
+    return pack(compiled);
   } catch (const std::bad_alloc&) {
     return refusal("is too large to be compiled", "");
   } catch (const std::exception& error) {

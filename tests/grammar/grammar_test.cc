@@ -102,8 +102,9 @@ TEST_F(GrammarTest, TheCacheKeepsWhatWasUsedLastWithinItsBound) {
 }
 
 TEST_F(GrammarTest, AWorkerThatOverrunsIsReplaced) {
+  constexpr const char* kEndless = R"(root ::= Regex("(.?){3000}", json_string=true))";
   const GrammarCompiler hasty(tokenizer, kVocabulary, {kEnd}, std::chrono::milliseconds(500));
-  EXPECT_THAT([&] { hasty.compile(json(R"({"minLength": 20000})")); },
+  EXPECT_THAT([&] { hasty.compile({.opening = {R"(root ::= "")"}, .alternatives = {{{kEndless}}}}); },
               ThrowsMessage<GrammarError>(HasSubstr("500 ms")));
   EXPECT_NE(hasty.compile(json(R"({"const": 1})")), nullptr);
 }
