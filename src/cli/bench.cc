@@ -12,9 +12,9 @@
 #include <thread>
 
 #include "blocks/cost.h"
-#include "cli/bench_client.h"
 #include "cli/bench_report.h"
 #include "cli/bench_window.h"
+#include "cli/local_client.h"
 #include "core/error.h"
 #include "core/mapped_file.h"
 #include "core/portable.h"
@@ -125,7 +125,7 @@ class Bench {
     std::optional<EngineStats> at_opening;
     EngineStats at_closing;
     const int64_t earlier_preemptions = server_.engine().stats().preemptions;
-    stream_completions(server_.port(), bodies, [&](const StreamEvent& event) {
+    stream_completions({server_.port()}, bodies, [&](const StreamEvent& event) {
       window.record(event);
       if (!at_opening && window.has_opened()) at_opening = server_.engine().stats();
       if (window.has_closed()) at_closing = server_.engine().stats();
@@ -174,7 +174,7 @@ class Bench {
 
   double time_first_token(int prompt_length) {
     double seconds = 0;
-    stream_completions(server_.port(), {request(prompt_length, 1)}, [&](const StreamEvent& event) {
+    stream_completions({server_.port()}, {request(prompt_length, 1)}, [&](const StreamEvent& event) {
       seconds = event.elapsed.count();
       return false;
     });

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "cli/bench_client.h"
+#include "cli/local_client.h"
 
 namespace headrace {
 

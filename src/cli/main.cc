@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cli/bench.h"
+#include "cli/chat.h"
 #include "cli/command_line.h"
 #include "cli/flags.h"
 #include "cli/foreign_flags.h"
@@ -19,6 +20,20 @@ namespace headrace {
 namespace {
 
 constexpr int kUsageError = 2;
+
+void add_chat_flags(Flags& flags, ChatOptions& options, ServerOptions& server) {
+  flags.text("--system-prompt", options.system_prompt, "TEXT", "The conversation's first message");
+  flags.number("--temperature", options.temperature, 0.0, 1000.0, "Of every reply (the checkpoint's)");
+  flags.count("--max-tokens", options.max_tokens, "The most tokens in a reply (as many as fit)");
+  flags.text("--reasoning-effort", options.reasoning_effort, "TEXT", "How much to think; none turns thinking off");
+  add_model_flags(flags, server);
+  add_conversation_flags(flags, server);
+  add_foreign_flags(flags);
+  flags.then([&flags, &server] {
+    if (server.skip_tokenizer_init) throw UsageError("chat needs the tokenizer; leave out --skip-tokenizer-init");
+    if (!flags.given("--max-num-seqs")) server.backend.max_num_seqs = 1;
+  });
+}
 
 void add_bench_flags(Flags& flags, BenchOptions& options, ServerOptions& server) {
   flags.counts("--streams", options.streams, "Numbers of concurrent streams at which to time decoding (1,8)");
@@ -54,12 +69,16 @@ int run(const std::vector<std::string>& typed) {
   ServerOptions options;
   Flags& serve = program.command("serve", "Serve a model over the OpenAI API");
   add_serve_flags(serve, options);
+  ChatOptions chat_options;
+  Flags& chat = program.command("chat", "Talk to a model in the terminal");
+  add_chat_flags(chat, chat_options, options);
   BenchOptions bench_options;
   Flags& bench = program.command("bench", "Measure a model's speed, beside the hardware's limit");
   add_bench_flags(bench, bench_options, options);
 
   if (!parse(program, typed)) return EXIT_SUCCESS;
   if (serve.chosen()) return run_serve(options);
+  if (chat.chosen()) return run_chat(options, chat_options);
   if (bench.chosen()) return run_bench(options, bench_options);
   fmt::print(stderr, "{}", program.help());
   return kUsageError;

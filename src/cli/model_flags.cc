@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -87,6 +88,36 @@ void add_model_flags(Flags& flags, ServerOptions& options) {
   flags.number<uint64_t>("--seed", options.seed, 0, std::numeric_limits<uint64_t>::max(),
                          "Makes requests without a seed repeat from run to run");
   flags.then([&options] { read_variables(options); });
+}
+
+void add_conversation_flags(Flags& flags, ServerOptions& options) {
+  flags.choice("--tool-call-parser", options.formats.tools,
+               {{"hermes", ToolFormat::kHermes},
+                {"kimi_k2", ToolFormat::kKimiK2},
+                {"kimi_k3", ToolFormat::kKimiK3},
+                {"llama4_json", ToolFormat::kLlama4Json},
+                {"llama4_pythonic", ToolFormat::kLlama4Pythonic},
+                {"qwen3_coder", ToolFormat::kQwen3Xml},
+                {"qwen3_xml", ToolFormat::kQwen3Xml}},
+               "How the model writes tool calls (from the checkpoint)");
+  flags.choice("--reasoning-parser", options.formats.reasoning,
+               {{"kimi_k2", ReasoningFormat::kKimiK2},
+                {"kimi_k3", ReasoningFormat::kKimiK3},
+                {"none", ReasoningFormat::kNone},
+                {"qwen3", ReasoningFormat::kQwen3}},
+               "How the model marks its reasoning (from the checkpoint)");
+  flags.toggle("--enable-auto-tool-choice", options.needs_tool_calls, "Fail to start if tool calls cannot be parsed");
+  flags.value("--chat-template", "FILE", "A Jinja file, in place of the checkpoint's template",
+              [&options](const std::string& file) {
+                if (std::error_code error; !std::filesystem::is_regular_file(file, error)) {
+                  throw UsageError(fmt::format("--chat-template names {}, which is not a file", file));
+                }
+                options.chat_template = file;
+              });
+  for (const char* flag :
+       {"--tool-call-parser", "--reasoning-parser", "--enable-auto-tool-choice", "--chat-template"}) {
+    require_tokenizer(flags, flag, options);
+  }
 }
 
 void add_json_flag(Flags& flags, const std::string& name, std::string& target, const std::string& help) {

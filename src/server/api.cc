@@ -9,9 +9,12 @@
 
 #include "core/error.h"
 #include "grammar/grammar_error.h"
+#include "server/anthropic.h"
 #include "server/api_error.h"
+#include "server/chat_completions.h"
 #include "server/lookups.h"
 #include "server/openai.h"
+#include "server/responses.h"
 
 namespace headrace {
 namespace {
@@ -52,6 +55,12 @@ std::vector<Api::Route> Api::make_routes() {
        [this](Body body, Http http) { return read_completion(body, http.request_id, model_); }},
       {"/v1/chat/completions", &chat_pool_,
        [this](Body body, Http http) { return read_chat_completion(body, http.request_id, model_); }},
+      {"/v1/responses", &chat_pool_,
+       [this](Body body, Http http) { return read_response(body, http.request_id, model_); }},
+      {"/v1/messages", &chat_pool_,
+       [this](Body body, Http http) { return read_anthropic_message(body, http.request_id, model_); }},
+      {"/v1/messages/count_tokens", &chat_pool_,
+       [this](Body body, Http) { return json(answer_count_tokens(body, model_)); }},
       {"/tokenize", &chat_pool_, [this](Body body, Http) { return json(answer_tokenize(body, model_)); }},
       {"/detokenize", &plain_pool_, [this](Body body, Http) { return json(answer_detokenize(body, model_)); }},
       {"/tokenizer_info", nullptr, [this](Body, Http) { return json(answer_tokenizer_info(model_)); }},
@@ -69,9 +78,9 @@ std::vector<Api::Route> Api::make_routes() {
 void Api::handle(HttpRequest request, Exchange exchange) {
   const auto route = std::ranges::find(routes_, request.path, &Route::path);
   if (route == routes_.end())
-    return exchange.respond(refusal(404, fmt::format("there is no route {:.200}", request.path)));
+    return exchange.respond(refusal(request.path, 404, fmt::format("there is no route {:.200}", request.path)));
   if (const char* method = route->pool != nullptr ? "POST" : "GET"; request.method != method) {
-    return exchange.respond(refusal(405, fmt::format("{} takes {}", request.path, method)));
+    return exchange.respond(refusal(request.path, 405, fmt::format("{} takes {}", request.path, method)));
   }
   if (route->pool == nullptr) return conclude(run(*route, request), exchange);
 
@@ -118,15 +127,15 @@ Api::Outcome Api::attempt(const Route& route, const std::function<Outcome()>& wo
   try {
     return work();
   } catch (const RequestError& error) {
-    return ApiError(400, error.what(), error.field()).response();
+    return ApiError(400, error.what(), error.field()).response(dialect_of(route.path));
   } catch (const ApiError& error) {
-    return error.response();
+    return error.response(dialect_of(route.path));
   } catch (const SetupError& error) {
     spdlog::error("{} failed: {}", route.path, error.what());
-    return refusal(500, error.what());
+    return refusal(route.path, 500, error.what());
   } catch (const std::exception& error) {
     spdlog::error("{} failed unexpectedly", route.path);  // The cause may quote the prompt, so only its client sees it.
-    return refusal(500, error.what());
+    return refusal(route.path, 500, error.what());
   }
 }
 
@@ -137,14 +146,16 @@ void Api::conclude(Outcome outcome, const Exchange& exchange) {
 
 HttpResponse Api::answer_health() const {
   const EngineStats stats = engine_.stats();
-  if (stats.failed) return refusal(503, "the engine has failed");
+  if (stats.failed) return refusal("/health", 503, "the engine has failed");
   if (stats.step_seconds > kLongestStepSeconds) {
-    return refusal(503, fmt::format("the engine has been in one step for {:.0f} s", stats.step_seconds));
+    return refusal("/health", 503, fmt::format("the engine has been in one step for {:.0f} s", stats.step_seconds));
   }
   return {.content_type = "text/plain"};
 }
 
-HttpResponse Api::refusal(int status, const std::string& message) const { return ApiError(status, message).response(); }
+HttpResponse Api::refusal(std::string_view path, int status, const std::string& message) const {
+  return ApiError(status, message).response(dialect_of(path));
+}
 
 void Api::on_stop() { dispatcher_.stop(); }
 

@@ -25,7 +25,7 @@ class Api final : public HttpHandler {
   Api(const ServedModel& model, Engine& engine, HttpServer& http);
 
   void handle(HttpRequest request, Exchange exchange) override;
-  HttpResponse refusal(int status, const std::string& message) const override;
+  HttpResponse refusal(std::string_view path, int status, const std::string& message) const override;
   void on_stop() override;
 
   // Takes what the engine's listener got.

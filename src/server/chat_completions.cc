@@ -1,8 +1,10 @@
-// POST /v1/chat/completions
+#include "server/chat_completions.h"
+
 #include <memory>
 #include <utility>
 
 #include "server/conversation.h"
+#include "server/kimi_k3_prompt.h"
 #include "server/openai.h"
 #include "server/response_format.h"
 #include "server/tool_choice.h"
@@ -74,20 +76,24 @@ std::optional<int> read_top_logprobs(const Field& body) {
 
 }  // namespace
 
-Job read_chat_completion(const Field& body, std::string_view request_id_header, const ServedModel& model) {
+ValidRequest validate_chat(const Field& body, std::optional<int> default_max_tokens, const ServedModel& model) {
   refuse_unsupported_fields(body);
   if (body["echo"].flag(false)) body["echo"].refuse("is not supported in chat; /v1/completions has it");
-  ValidRequest valid =
-      validate_request(body,
-                       {.prompt = body["messages"],
-                        .prompts = {{.tokens = encode_conversation(body, model, prompt_length(body))}},
-                        .max_tokens = body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"],
-                        .default_max_tokens = model.defaults.max_new_tokens,
-                        .logprobs = body["logprobs"],
-                        .top_logprobs = read_top_logprobs(body),
-                        .starts_text = !body["continue_final_message"].flag(false),
-                        .output = {.content = read_content_rule(body), .chat = read_chat_rules(body, model)}},
-                       model);
+  return validate_request(body,
+                          {.prompt = body["messages"],
+                           .prompts = {{.tokens = encode_conversation(body, model, prompt_length(body))}},
+                           .max_tokens = body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"],
+                           .default_max_tokens = default_max_tokens,
+                           .logprobs = body["logprobs"],
+                           .top_logprobs = read_top_logprobs(body),
+                           .starts_text = !body["continue_final_message"].flag(false),
+                           .output = {.content = read_content_rule(body), .chat = read_chat_rules(body, model)}},
+                          model);
+}
+
+Job read_chat_completion(const Field& body, std::string_view request_id_header, const ServedModel& model) {
+  ValidRequest valid = validate_chat(body, model.defaults.max_new_tokens, model);
+  if (model.chat_template->family() == ChatFamily::kKimiK3) check_as_moonshot_does(body);
   return make_job<ChatWriter>(std::move(valid), model, read_request_id(body, request_id_header));
 }
 

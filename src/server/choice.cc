@@ -14,6 +14,7 @@ void ChoiceOutput::append(ChoiceOutput later) {
   tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
   scores.insert(scores.end(), later.scores.begin(), later.scores.end());
   tokens_so_far = later.tokens_so_far;
+  reasoning_tokens = later.reasoning_tokens;
   finish = std::move(later.finish);
 }
 
@@ -35,6 +36,7 @@ ChoiceOutput Choice::advance(Progress progress) {
   if (output.finish && detokenizer_) finish_text(output);
   if (!request_->include_reasoning) output.text.reasoning.clear();
   output.tokens_so_far = token_count_;
+  output.reasoning_tokens = reasoning_tokens_;
   return output;
 }
 
@@ -45,7 +47,9 @@ std::optional<Finish> Choice::take(const ScoredToken& drawn, bool is_stop_token,
 
   if (detokenizer_ && (!is_stop_token || request_->text.include_stop_str_in_output)) {
     const std::string text = detokenizer_->push(drawn.token, token_count_ > request_->min_tokens);
-    output.text.append(parser_ ? parser_->push(drawn.token, text, detokenizer_->length()) : ReplyText{.content = text});
+    ReplyText added = parser_ ? parser_->push(drawn.token, text, detokenizer_->length()) : ReplyText{.content = text};
+    if (!added.reasoning.empty()) reasoning_tokens_ = token_count_;
+    output.text.append(std::move(added));
     if (const auto stop = detokenizer_->stopped_by()) return Finish{.stopped = true, .stop_reason = std::string(*stop)};
   }
   if (!is_stop_token) return std::nullopt;

@@ -39,6 +39,7 @@ struct ChoiceOutput {
   std::vector<Token> tokens;
   std::vector<ScoredToken> scores;  // One for each token, if the request wants logprobs.
   int64_t tokens_so_far = 0;
+  int64_t reasoning_tokens = 0;  // Of those, the ones up to the last that added to the reasoning.
   std::optional<Finish> finish;
 
   void append(ChoiceOutput later);
@@ -63,6 +64,7 @@ class Choice {
   std::optional<ReplyParser> parser_;
   bool started_ = false;
   int64_t token_count_ = 0;
+  int64_t reasoning_tokens_ = 0;
 };
 
 }  // namespace headrace

@@ -27,6 +27,7 @@ struct TemplateTraits {
   bool reads_parts;  // It would put nothing between them.
   bool reads_argument_text;
   bool knows_developer;
+  bool needs_system_first;
   bool shows_typescript;
   bool can_think;
   bool reads_effort;
@@ -43,6 +44,7 @@ TemplateTraits traits_of(const ServedModel& model) {
           .reads_parts = spells({".text", "['text']", "[\"text\"]"}),
           .reads_argument_text = spells({"arguments is string", "arguments'] is string"}),
           .knows_developer = spells({"'developer'", "\"developer\""}),
+          .needs_system_first = spells({"must be at the beginning"}),
           .shows_typescript = spells({"tools_ts_str"}),
           .can_think = model.formats.reasoning != ReasoningFormat::kNone || spells({"think", "reasoning"}),
           .reads_effort = spells({"reasoning_effort", "thinking_effort"}),
@@ -141,5 +143,7 @@ std::vector<Token> encode_conversation(const Field& body, const ServedModel& mod
                : template_prompt(conversation, body, model, most_tokens);
   });
 }
+
+bool takes_late_system_messages(const ServedModel& model) { return !traits_of(model).needs_system_first; }
 
 }  // namespace headrace

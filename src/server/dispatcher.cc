@@ -43,6 +43,13 @@ size_t bytes_to_keep(const ChoiceOutput& output) {
   return bytes_of(output.prompt_scores) + output.text.bytes() + bytes_of(output.tokens) + bytes_of(output.scores);
 }
 
+void begin_stream(const Job& job, const Exchange& exchange) {
+  std::string events;
+  job.writer->write_start({.prompt_tokens = std::ssize(job.request->prompts.front().tokens)}, events);
+  exchange.begin_stream(job.writer->heartbeat());
+  exchange.stream(events);
+}
+
 // Output that is ready to be written, and all that writing it needs.
 struct Draft {
   std::shared_ptr<ReplyWriter> writer;
@@ -134,7 +141,7 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   }
 
   void fail(const ApiError& error) {
-    if (!request_->stream) return exchange_.respond(error.response());
+    if (!request_->stream) return exchange_.respond(error.response(writer_->dialect()));
     std::string events;
     writer_->write_failure(error, events);
     exchange_.stream(events);
@@ -199,10 +206,10 @@ Dispatcher::Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const
     : engine_(engine), http_(http), metrics_(metrics), tokenizer_(tokenizer) {}
 
 void Dispatcher::start(Job job, const Exchange& exchange) {
-  if (stopped_) return exchange.respond(stopping_error().response());
+  if (stopped_) return exchange.respond(stopping_error().response(job.writer->dialect()));
   MemoryBudget::Share share(http_.budget());
-  if (!share.grow(bytes_to_run(job))) return exchange.respond(over_budget_error().response());
-  if (job.request->stream) exchange.begin_stream();
+  if (!share.grow(bytes_to_run(job))) return exchange.respond(over_budget_error().response(job.writer->dialect()));
+  if (job.request->stream) begin_stream(job, exchange);
   exchange.own(std::make_shared<Reply>(*this, std::move(job), std::move(share), exchange));
 }
 

@@ -124,7 +124,9 @@ bool Field::is_number() const { return value_ != nullptr && value_->is_number();
 
 bool Field::equals(std::string_view json) const { return value_ != nullptr && *value_ == Json::parse(json); }
 
-void Field::refuse(std::string_view problem) const { throw RequestError(path_, fmt::format("{} {}", path_, problem)); }
+RequestError Field::error(std::string_view problem) const { return {path_, fmt::format("{} {}", path_, problem)}; }
+
+void Field::refuse(std::string_view problem) const { throw error(problem); }
 
 const Field& Field::required() const {
   if (value_ == nullptr) refuse("is required");

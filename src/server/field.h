@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "core/ids.h"
 #include "core/json.h"
 
@@ -29,7 +30,8 @@ class Field {
   bool is_number() const;
   bool equals(std::string_view json) const;
 
-  // Throws "<path> <problem>".
+  // Both say "<path> <problem>".
+  RequestError error(std::string_view problem) const;
   [[noreturn]] void refuse(std::string_view problem) const;
   const Field& required() const;
 

@@ -57,11 +57,15 @@ void raise_open_file_limit() {
 class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
  public:
   HttpConnection(Tcp::socket socket, Site& site)
-      : socket_(std::move(socket)), timer_(socket_.get_executor()), site_(site) {}
+      : socket_(std::move(socket)),
+        timer_(socket_.get_executor()),
+        heartbeat_timer_(socket_.get_executor()),
+        site_(site) {}
 
   void await_request() {
     state_ = State::kReceiving;
     parser_.emplace();
+    path_.clear();
     body_share_ = std::make_shared<MemoryBudget::Share>(site_.budget);
     parser_->header_limit(site_.limits.header_bytes);
     parser_->body_limit(site_.limits.body_bytes);
@@ -76,15 +80,17 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   void respond(const HttpResponse& response) {
     if (state_ != State::kAnswering) return;
     if (unsent_share_.grow(response.body.size())) return send_whole(response);
-    send_whole(site_.handler->refusal(503, kOverBudgetMessage));
+    send_whole(site_.handler->refusal(path_, 503, kOverBudgetMessage));
   }
 
-  void begin_stream() {
+  void begin_stream(std::string_view heartbeat) {
     if (state_ != State::kAnswering) return;
     keep_alive_ = keep_alive_ && chunked_;
     queue_head(200, "text/event-stream; charset=utf-8",
                chunked_ ? "Cache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n" : "Cache-Control: no-cache\r\n");
     write();
+    heartbeat_ = heartbeat;
+    beat_later();
   }
 
   void stream(std::string_view events) {
@@ -114,6 +120,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     ErrorCode ignored;
     std::ignore = socket_.close(ignored);
     timer_.cancel();
+    heartbeat_timer_.cancel();
     work_.reset();
     site_.connections.erase(shared_from_this());
   }
@@ -151,6 +158,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
       const bool had_header = parser_->is_header_done();
       ErrorCode error;
       received_.consume(parser_->put(received_.data(), error));
+      if (const std::string_view target = parser_->get().target(); !had_header)
+        path_ = target.substr(0, target.find('?'));
       if (error == http::error::need_more && received_.size() <= site_.limits.header_bytes) return;
       if (error) return refuse_malformed(error);
       if (!body_share_->grow(parser_->get().body().size() - body_share_->bytes()))
@@ -171,9 +180,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     keep_alive_ = message.keep_alive();
     chunked_ = message.version() >= 11;
     head_only_ = message.method() == http::verb::head;
-    const std::string_view target = message.target();
     site_.handler->handle({.method = head_only_ ? "GET" : message.method_string(),
-                           .path = std::string(target.substr(0, target.find('?'))),
+                           .path = path_,
                            .request_id = message["X-Request-Id"],
                            .body = std::move(message.body()),
                            .body_share = std::move(body_share_)},
@@ -194,7 +202,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     keep_alive_ = head_only_ = false;
     parser_.reset();
     body_share_.reset();
-    send_whole(site_.handler->refusal(status, message));
+    send_whole(site_.handler->refusal(path_, status, message));
   }
 
   void send_whole(const HttpResponse& response) {
@@ -211,6 +219,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   void end_response() {
     state_ = State::kSending;
+    heartbeat_.clear();
+    heartbeat_timer_.cancel();
     work_.reset();
     // The write may be empty. Its completion still starts the next request, outside the handler's call.
     write();
@@ -253,6 +263,16 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     read();
   }
 
+  void beat_later() {
+    if (heartbeat_.empty() || state_ != State::kAnswering) return;
+    heartbeat_timer_.expires_after(site_.limits.heartbeat_time);
+    heartbeat_timer_.async_wait([self = shared_from_this()](ErrorCode cancelled) {
+      if (cancelled) return;
+      self->stream(self->heartbeat_);
+      self->beat_later();
+    });
+  }
+
   void close_after(std::chrono::milliseconds time) {
     timer_.expires_after(time);
     timer_.async_wait([self = shared_from_this()](ErrorCode cancelled) {
@@ -262,6 +282,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   Tcp::socket socket_;
   asio::steady_timer timer_;
+  asio::steady_timer heartbeat_timer_;
   Site& site_;
   State state_ = State::kReceiving;
   std::shared_ptr<void> work_;
@@ -272,6 +293,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   std::optional<http::request_parser<http::string_body>> parser_;
   std::shared_ptr<MemoryBudget::Share> body_share_;
 
+  std::string path_;
+  std::string heartbeat_;
   bool keep_alive_ = false;
   bool chunked_ = false;  // An HTTP/1.0 client's stream ends with the connection.
   bool head_only_ = false;
@@ -291,8 +314,8 @@ void Exchange::respond(const HttpResponse& response) const {
   if (const auto connection = connection_.lock()) connection->respond(response);
 }
 
-void Exchange::begin_stream() const {
-  if (const auto connection = connection_.lock()) connection->begin_stream();
+void Exchange::begin_stream(std::string_view heartbeat) const {
+  if (const auto connection = connection_.lock()) connection->begin_stream(heartbeat);
 }
 
 void Exchange::stream(std::string_view events) const {

@@ -23,6 +23,7 @@ struct HttpLimits {
   // How long a client may send nothing between or within requests, and how long it may read nothing of a response.
   std::chrono::milliseconds read_time = std::chrono::minutes(10);
   std::chrono::milliseconds write_time = std::chrono::minutes(1);
+  std::chrono::milliseconds heartbeat_time = std::chrono::seconds(5);
 };
 
 struct HttpRequest {
@@ -56,8 +57,8 @@ class Exchange {
   // A response that the memory budget cannot hold becomes a 503.
   void respond(const HttpResponse& response) const;
 
-  // Server-sent events. No call waits for the client.
-  void begin_stream() const;
+  // Server-sent events. No call waits for the client. A `heartbeat` is sent at intervals until the stream ends.
+  void begin_stream(std::string_view heartbeat = {}) const;
   void stream(std::string_view events) const;
   void end_stream() const;
 
@@ -71,8 +72,8 @@ class HttpHandler {
 
   virtual void handle(HttpRequest request, Exchange exchange) = 0;
 
-  // The answer to bytes that are not HTTP, or that pass a limit.
-  virtual HttpResponse refusal(int status, const std::string& message) const = 0;
+  // The answer to bytes that are not HTTP, or that pass a limit. The path is empty if it is not known.
+  virtual HttpResponse refusal(std::string_view path, int status, const std::string& message) const = 0;
 
   // The last chance to end open responses.
   virtual void on_stop() = 0;

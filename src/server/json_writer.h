@@ -28,6 +28,9 @@ class JsonWriter {
   JsonWriter& value(std::integral auto number) { return integer(static_cast<int64_t>(number)); }
   JsonWriter& value(bool) = delete;
 
+  // The one exception: the caller answers for `text` being JSON.
+  JsonWriter& literal(std::string_view text);
+
   template <typename T>
   JsonWriter& value(const std::optional<T>& maybe) {
     return maybe ? value(*maybe) : value(nullptr);
@@ -44,7 +47,6 @@ class JsonWriter {
  private:
   JsonWriter& open(char bracket);
   JsonWriter& close(char bracket);
-  JsonWriter& literal(std::string_view text);
   JsonWriter& integer(int64_t number);
 
   std::string& out_;

@@ -251,6 +251,15 @@ void write_response_format(TagWriter& out, const Field& format) {
   write_note(out, "response-format", note);
 }
 
+void check_tool_names(const Field& tools) {
+  for (const Field& tool : tools.items(kMaxMessages)) {
+    const Field name = tool["function"]["name"];
+    if (const char first = name.text()->front(); first >= '0' && first <= '9') {
+      name.refuse("must not start with a digit for Kimi K3");
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Token> kimi_k3_prompt(const Conversation& conversation, const Field& body, const Tokenizer& tokenizer,
@@ -273,6 +282,16 @@ std::vector<Token> kimi_k3_prompt(const Conversation& conversation, const Field&
     out.open(thinks ? "think" : "response");
   }
   return out.take();
+}
+
+void check_as_moonshot_does(const Field& body) {
+  check_tool_names(body["tools"]);
+  for (const Field& message : body["messages"].items(kMaxMessages)) {
+    check_tool_names(message["tools"]);
+    if (message["role"].text() == "tool" && message["tool_call_id"].text().value_or("").empty()) {
+      message["tool_call_id"].refuse("is required for Kimi K3");
+    }
+  }
 }
 
 }  // namespace headrace

@@ -15,4 +15,8 @@ namespace headrace {
 std::vector<Token> kimi_k3_prompt(const Conversation& conversation, const Field& body, const Tokenizer& tokenizer,
                                   size_t most_tokens);
 
+// Refuses a valid chat completion that K3's format can express, but that Moonshot's API and its conformance tests
+// take to be a mistake.
+void check_as_moonshot_does(const Field& body);
+
 }  // namespace headrace

@@ -29,14 +29,6 @@ std::optional<std::string_view> read_one_of(const Field& field, std::span<const 
   return text;
 }
 
-std::string_view read_tool_name(const Field& field) {
-  const std::string_view name = *field.required().text();
-  if (name.empty() || name.size() > kMaxToolNameBytes) {
-    field.refuse(fmt::format("must have from 1 to {} bytes", kMaxToolNameBytes));
-  }
-  return name;
-}
-
 Field read_tools(const Field& field) {
   std::set<std::string_view> names;
   for (const Field& tool : field.items(kMaxMessages)) {
@@ -47,27 +39,6 @@ Field read_tools(const Field& field) {
     function["parameters"].object();
   }
   return names.empty() ? Field() : field;
-}
-
-std::string_view read_part(const Field& part) {
-  if (part.is_text()) return *part.text();
-  const std::string_view type = part.required()["type"].text().value_or("text");
-  if (type == "refusal") return *part["refusal"].required().text();
-  if (type.find("image") != std::string_view::npos) {
-    part["type"].refuse(fmt::format("is {:.64}, but images are not supported", type));
-  }
-  if (type != "text" && type != "input_text" && type != "output_text") {
-    part["type"].refuse(fmt::format("is {:.64}, and only text is supported", type));
-  }
-  return *part["text"].required().text();
-}
-
-std::vector<std::string_view> read_content(const Field& content) {
-  if (content.is_text()) return {*content.text()};
-  if (content && !content.json()->is_array()) content.refuse("must be a string or a list of parts");
-  std::vector<std::string_view> parts;
-  for (const Field& part : content.items(kMaxMessages)) parts.push_back(read_part(part));
-  return parts;
 }
 
 PastCall read_call(const Field& field) {
@@ -145,6 +116,35 @@ std::vector<Message> read_messages(const Field& field) {
 }
 
 }  // namespace
+
+std::string_view read_tool_name(const Field& field) {
+  const std::string_view name = *field.required().text();
+  if (name.empty() || name.size() > kMaxToolNameBytes) {
+    field.refuse(fmt::format("must have from 1 to {} bytes", kMaxToolNameBytes));
+  }
+  return name;
+}
+
+std::string_view read_part(const Field& part) {
+  if (part.is_text()) return *part.text();
+  const std::string_view type = part.required()["type"].text().value_or("text");
+  if (type == "refusal") return *part["refusal"].required().text();
+  if (type.find("image") != std::string_view::npos) {
+    part["type"].refuse(fmt::format("is {:.64}, but images are not supported", type));
+  }
+  if (type != "text" && type != "input_text" && type != "output_text") {
+    part["type"].refuse(fmt::format("is {:.64}, and only text is supported", type));
+  }
+  return *part["text"].required().text();
+}
+
+std::vector<std::string_view> read_content(const Field& content) {
+  if (content.is_text()) return {*content.text()};
+  if (content && !content.json()->is_array()) content.refuse("must be a string or a list of parts");
+  std::vector<std::string_view> parts;
+  for (const Field& part : content.items(kMaxMessages)) parts.push_back(read_part(part));
+  return parts;
+}
 
 // Clients have several spellings for these controls. Here each one overrides those before it.
 Thinking read_thinking(const Field& body) {

@@ -10,6 +10,12 @@
 
 namespace headrace {
 
+std::string_view read_tool_name(const Field& field);
+
+// The texts of a message's content, and of one of its parts. They refuse what is not text.
+std::vector<std::string_view> read_content(const Field& content);
+std::string_view read_part(const Field& part);
+
 // A call that the assistant made earlier.
 struct PastCall {
   Field source;

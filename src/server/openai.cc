@@ -94,7 +94,7 @@ void OpenAiWriter::write_end(const Usage& usage, std::string& out) {
 }
 
 void OpenAiWriter::write_failure(const ApiError& error, std::string& out) const {
-  out += fmt::format("data: {}\n\n{}", error.response().body, kLastEvent);
+  out += fmt::format("data: {}\n\n{}", error.response(dialect()).body, kLastEvent);
 }
 
 void OpenAiWriter::write_prompt_members(JsonWriter& json, const ChoiceOutput& output) const {

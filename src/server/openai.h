@@ -33,6 +33,7 @@ class OpenAiWriter : public ReplyWriter {
   // `object` is the reply's type, or that of its chunks. The model must outlive the writer.
   OpenAiWriter(std::shared_ptr<const Request> request, const ServedModel& model, std::string id, const char* object);
 
+  Dialect dialect() const final { return Dialect::kCompletions; }
   void write_whole(std::span<const ChoiceOutput> choices, const Usage& usage, std::string& out) final;
   void write_chunk(const ChoiceOutput& output, std::string& out) final;
   void write_end(const Usage& usage, std::string& out) final;
@@ -63,14 +64,12 @@ class OpenAiWriter : public ReplyWriter {
 
 template <std::derived_from<OpenAiWriter> Writer>
 Job make_job(ValidRequest valid, const ServedModel& model, const std::string& id) {
-  const auto request = std::make_shared<const Request>(std::move(valid.request));
-  return {.request = request,
-          .generations = std::move(valid.generations),
-          .writer = std::make_shared<Writer>(request, model, id)};
+  Job job = make_job(std::move(valid), nullptr);
+  job.writer = std::make_shared<Writer>(job.request, model, id);
+  return job;
 }
 
-// The dialects. They tokenise, so keep them off the network thread. They throw a RequestError.
+// It tokenises, so keep it off the network thread. It throws a RequestError.
 Job read_completion(const Field& body, std::string_view request_id_header, const ServedModel& model);
-Job read_chat_completion(const Field& body, std::string_view request_id_header, const ServedModel& model);
 
 }  // namespace headrace

@@ -5,6 +5,8 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "engine/engine.h"
@@ -25,9 +27,15 @@ class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;
 
+  virtual Dialect dialect() const = 0;
+
+  // What a stream says at intervals, so that it is not taken for dead while its request waits. It may be empty.
+  virtual std::string_view heartbeat() const { return {}; }
+
   virtual void write_whole(std::span<const ChoiceOutput> choices, const Usage& usage, std::string& out) = 0;
 
   // These append server-sent events.
+  virtual void write_start(const Usage& /*usage*/, std::string& /*out*/) {}
   virtual void write_chunk(const ChoiceOutput& output, std::string& out) = 0;
   virtual void write_end(const Usage& usage, std::string& out) = 0;
 
@@ -42,5 +50,11 @@ struct Job {
   std::shared_ptr<ReplyWriter> writer;
   std::chrono::steady_clock::time_point arrival;
 };
+
+inline Job make_job(ValidRequest valid, std::shared_ptr<ReplyWriter> writer) {
+  return {.request = std::make_shared<const Request>(std::move(valid.request)),
+          .generations = std::move(valid.generations),
+          .writer = std::move(writer)};
+}
 
 }  // namespace headrace

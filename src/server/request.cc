@@ -144,7 +144,8 @@ void check_prompt(const Prompt& prompt, const DialectSettings& settings, std::op
   if (length + max_tokens.value_or(1) <= model.max_model_len) return;
   const std::string limit = model.context_limit();
   if (length >= model.max_model_len + (max_tokens == 0 ? 1 : 0)) {
-    settings.prompt.refuse(fmt::format("is too long, at {} tokens. {}, with the reply.", length, limit));
+    const std::string problem = fmt::format("is too long, at {} tokens. {}, with the reply.", length, limit);
+    throw PromptTooLong(settings.prompt.error(problem), length);
   }
   settings.max_tokens.refuse(fmt::format("is too large, at {}. {}, and the prompt's {} leave room for {}.", *max_tokens,
                                          limit, length, model.max_model_len - length));

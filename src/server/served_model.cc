@@ -31,7 +31,9 @@ std::vector<Token> ServedModel::encode_with(const Field& source, TextLength leng
   try {
     return encoder(most_tokens);
   } catch (const TooManyTokens&) {
-    source.refuse(fmt::format("is too long, at over {} tokens. {}, with the reply.", most_tokens, context_limit()));
+    const std::string problem =
+        fmt::format("is too long, at over {} tokens. {}, with the reply.", most_tokens, context_limit());
+    throw PromptTooLong(source.error(problem), static_cast<int64_t>(most_tokens) + 1);
   } catch (const UnencodableText& error) {
     source.refuse(error.what());
   }

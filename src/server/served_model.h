@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/ids.h"
 #include "grammar/compiler.h"
 #include "models/load.h"
@@ -19,6 +20,18 @@
 namespace headrace {
 
 enum class TextLength : uint8_t { kAny, kMustFitContext };
+
+// A prompt that leaves no room for a reply. Each dialect has its own way to tell an agent so.
+class PromptTooLong : public RequestError {
+ public:
+  PromptTooLong(const RequestError& error, int64_t least_tokens) : RequestError(error), least_tokens_(least_tokens) {}
+
+  // Its length, unless it was not counted to its end.
+  int64_t least_tokens() const { return least_tokens_; }
+
+ private:
+  int64_t least_tokens_;
+};
 
 // What the API knows of the model. Any thread may use it.
 struct ServedModel {

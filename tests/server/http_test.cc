@@ -35,7 +35,9 @@ class HttpTest : public testing::Test, public HttpHandler {
     arrival_.set_value(std::move(exchange));
   }
 
-  HttpResponse refusal(int status, const std::string& message) const override { return {status, message}; }
+  HttpResponse refusal(std::string_view /*path*/, int status, const std::string& message) const override {
+    return {status, message};
+  }
   void on_stop() override {}
 
   Exchange await_request() { return arrival_.get_future().get(); }

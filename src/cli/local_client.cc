@@ -1,4 +1,4 @@
-#include "cli/bench_client.h"
+#include "cli/local_client.h"
 
 #include <fmt/format.h>
 
@@ -25,24 +25,32 @@ namespace http = boost::beast::http;
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kReadBytes = size_t{64} << 10;
+constexpr std::chrono::milliseconds kInterruptDelay{50};
 
 [[noreturn]] void report_failure(const SortedJson& answer) {
-  throw SetupError(fmt::format("a benchmark request failed: {}", answer.at("error").at("message").get<std::string>()));
+  throw RequestError("", fmt::format("the request failed: {}", answer.at("error").at("message").get<std::string>()));
+}
+
+std::string delta_text(const SortedJson& choice, const char* name) {
+  const auto delta = choice.find("delta");
+  return delta != choice.end() && delta->contains(name) && delta->at(name).is_string()
+             ? delta->at(name).get<std::string>()
+             : "";
 }
 
 class Client {
  public:
-  Client(uint16_t port, const std::function<bool(const StreamEvent&)>& on_event)
-      : server_(asio::ip::address_v4::loopback(), port), on_event_(&on_event) {}
+  Client(const LocalRoute& route, const std::function<bool(const StreamEvent&)>& on_event)
+      : route_(route), server_(asio::ip::address_v4::loopback(), route.port), on_event_(&on_event) {}
 
-  void run(const std::vector<std::string>& bodies) {
+  void run(const std::vector<std::string>& bodies, const std::atomic<bool>* interrupted) {
     for (size_t stream = 0; stream < bodies.size(); ++stream) {
       asio::co_spawn(context_, follow(stream, bodies[stream]), [](const std::exception_ptr& failure) {
         if (failure) std::rethrow_exception(failure);
       });
     }
     start_ = Clock::now();
-    context_.run();
+    while (!context_.stopped() && (interrupted == nullptr || !*interrupted)) context_.run_for(kInterruptDelay);
   }
 
  private:
@@ -51,9 +59,9 @@ class Client {
     co_await socket.async_connect(server_, asio::use_awaitable);
     socket.set_option(asio::ip::tcp::no_delay(true));
     const std::string request = fmt::format(
-        "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{}\r\nContent-Type: application/json\r\n"
-        "Content-Length: {}\r\n\r\n{}",
-        server_.port(), body.size(), body);
+        "POST {} HTTP/1.1\r\nHost: 127.0.0.1:{}\r\nContent-Type: application/json\r\n"
+        "Authorization: Bearer {}\r\nContent-Length: {}\r\n\r\n{}",
+        route_.path, server_.port(), route_.api_key, body.size(), body);
     co_await asio::async_write(socket, asio::buffer(request), asio::use_awaitable);
 
     boost::beast::flat_buffer buffer;
@@ -84,16 +92,21 @@ class Client {
       const SortedJson chunk = SortedJson::parse(event.substr(kData.size()));
       if (chunk.contains("error")) report_failure(chunk);
       if (chunk.at("choices").empty()) continue;
+      const SortedJson& choice = chunk["choices"][0];
       const bool goes_on = (*on_event_)({.stream = stream,
                                          .elapsed = elapsed,
                                          .tokens = chunk.at("usage").at("completion_tokens").get<int>(),
-                                         .is_last = !chunk["choices"][0].at("finish_reason").is_null()});
+                                         .is_last = !choice.at("finish_reason").is_null(),
+                                         .is_cut = choice["finish_reason"] == "length",
+                                         .reasoning = delta_text(choice, "reasoning"),
+                                         .content = delta_text(choice, "content")});
       if (!goes_on) context_.stop();
     }
     received.erase(0, received.size() - rest.size());
   }
 
   asio::io_context context_{1};
+  LocalRoute route_;
   asio::ip::tcp::endpoint server_;
   const std::function<bool(const StreamEvent&)>* on_event_;
   Clock::time_point start_;
@@ -101,12 +114,12 @@ class Client {
 
 }  // namespace
 
-void stream_completions(uint16_t port, const std::vector<std::string>& bodies,
-                        const std::function<bool(const StreamEvent&)>& on_event) {
+void stream_completions(const LocalRoute& route, const std::vector<std::string>& bodies,
+                        const std::function<bool(const StreamEvent&)>& on_event, const std::atomic<bool>* interrupted) {
   try {
-    Client(port, on_event).run(bodies);
+    Client(route, on_event).run(bodies, interrupted);
   } catch (const boost::system::system_error& error) {
-    throw SetupError(fmt::format("a benchmark connection failed: {}", error.code().message()));
+    throw SetupError(fmt::format("the connection to the model failed: {}", error.code().message()));
   }
 }
 
