@@ -4,6 +4,7 @@ import json
 
 import pytest
 import reference_tokenizers
+from checkpoints import write_tiny
 
 from server import Server
 
@@ -57,6 +58,13 @@ def k3_folder(shared_dir, tmp_path_factory):
 def k3(tiny_checkpoint, k3_folder):
     without_python = {"HEADRACE_PYTHON": "false"}
     with Server(tiny_checkpoint("llama"), "--device", "cpu", "--tokenizer", k3_folder, env=without_python) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def k3_chat(k3_folder, tmp_path_factory):
+    folder = write_tiny(tmp_path_factory.mktemp("k3-sized"), "llama", vocab_size=163840)
+    with Server(folder, "--device", "cpu", "--tokenizer", k3_folder) as server:
         yield server
 
 
@@ -263,3 +271,24 @@ def test_k2_shows_json_if_one_schema_has_no_typescript_form(k2, schema):
 )
 def test_an_invalid_conversation_is_named_by_its_place(k2, k3, body, field):
     assert refused_field(k2, **body) == refused_field(k3, **body) == field
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "sometimes", "tools": [tool({})]}, "tool_choice"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}, "json_schema.name"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "json_schema.schema"),
+        ({"messages": [USER, calling(call("f")), result(None)]}, "messages[2].tool_call_id"),
+        ({"messages": [USER | {"tools": [tool({})]}]}, "messages[0].tools"),
+        ({"messages": [{"role": "system", "content": "a", "tools": [tool({})]}]}, "messages[0].content"),
+        ({"messages": [{"role": "system", "tools": [tool({}, "1f")]}, USER]}, "messages[0].tools[0].function.name"),
+        ({"tools": [tool({}), tool({})]}, "tools[1].function.name"),
+        *(({"tools": [tool({}, name)]}, "tools[0].function.name") for name in ("", "1f", "a" * 257)),
+    ],
+)
+def test_k3_chat_refuses_what_moonshot_refuses(k3_chat, body, field):
+    response = k3_chat.client.post("/v1/chat/completions", json={"messages": [USER], "max_tokens": 1} | body)
+    assert response.status_code == 400
+    assert response.json()["error"]["param"].endswith(field)

@@ -7,25 +7,9 @@ import openai
 import pytest
 from api import CHAT, FLAGS, MESSAGES, refusal
 from checkpoints import write_tiny
-from tokenizers import Tokenizer
+from scripted import ARGUMENTS, JSON_CALL, LAST, THOUGHT, TOOLS, XML_CALL, saying, write_scripted
 
 from server import Server, StartError
-
-PROPERTIES = {"grain": {"type": "string"}, "sacks": {"type": "integer"}, "note": {"type": ["string", "null"]}}
-TOOLS = [{"type": "function", "function": {"name": "grind", "parameters": {"properties": PROPERTIES}}}]
-ARGUMENTS = {"grain": "12", "sacks": 3, "note": None}
-
-# Each piece is one token, and a reply uses it once.
-THOUGHT = ["<think>", "\nRye it is.\n", "</think>", "\n\nAt once.\n\n"]
-XML_CALL = [
-    "<tool_call>",
-    "\n<function=grind>\n<parameter=grain>\n1",
-    "2\n</parameter>\n<parameter=sacks>\n3\n</para",
-    "meter>\n<parameter=note>\nNone\n</parameter>\n</function>\n<function=grind>\n</function>\n",
-    "</tool_call>",
-]
-JSON_CALL = ["<tool_call>", '\n{"name": "grind", "arguments": {"sacks"', ": 3}}\n", "</tool_call>"]
-LAST = "<|last|>"
 
 # Enough of Qwen3.5's template to be known by.
 TEMPLATE = """{# <tool_call><parameter= #}{{ tools | tojson }}
@@ -35,26 +19,13 @@ TEMPLATE = """{# <tool_call><parameter= #}{{ tools | tojson }}
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    folder = write_tiny(tmp_path_factory.mktemp("scripted"), "llama", vocab_size=544)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([*THOUGHT, *XML_CALL, *JSON_CALL, LAST])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
+    return write_scripted(tmp_path_factory.mktemp("scripted"), TEMPLATE)
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint):
     with Server(checkpoint, *FLAGS) as server:
         yield server
-
-
-def saying(server, pieces, last=LAST):
-    """Settings under which the pieces come in order: each is favoured over the next until it is penalised."""
-    tokens = [token for piece in [*pieces, last] for token in server.post("/tokenize", prompt=piece)["tokens"]]
-    assert len(tokens) == len(pieces) + 1
-    bias = {token: 100 - 8 * place for place, token in enumerate(tokens)}
-    return {"logit_bias": bias, "repetition_penalty": 1000, "temperature": 0, "stop_token_ids": tokens[-1:]}
 
 
 def summary(choice):
@@ -67,7 +38,9 @@ def summary(choice):
 def ask(server, pieces, messages=MESSAGES, last=LAST, **settings):
     """The whole reply's choice, having checked that the SDK makes the same of the stream."""
     body = {"tools": TOOLS} | saying(server, pieces, last) | settings
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+    with openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
+    ) as client:
         whole = client.chat.completions.create(model="tiny", messages=messages, extra_body=body).choices[0]
         with client.chat.completions.stream(model="tiny", messages=messages, extra_body=body) as stream:
             for _ in stream:

@@ -31,7 +31,7 @@ class HttpTest : public testing::Test, public HttpHandler {
 
   void handle(HttpRequest /*request*/, Exchange exchange) override {
     exchange.own(std::shared_ptr<void>(nullptr, [this](void*) { release_.set_value(); }));
-    exchange.begin_stream();
+    exchange.begin_stream(heartbeat);
     arrival_.set_value(std::move(exchange));
   }
 
@@ -51,6 +51,7 @@ class HttpTest : public testing::Test, public HttpHandler {
   }
 
   std::optional<HttpServer> server;
+  std::string_view heartbeat;
 
  private:
   std::promise<Exchange> arrival_;
@@ -103,6 +104,16 @@ TEST_F(HttpTest, NoTimeLimitRunsWhileTheClientWaitsForTheServer) {
   });
   EXPECT_THAT(client.read_to_end(), EndsWith("4\r\nlate\r\n0\r\n\r\n"));
   EXPECT_TRUE(released_within(30s));
+}
+
+TEST_F(HttpTest, AStreamHasAHeartbeatUntilItEnds) {
+  heartbeat = "beat";
+  const Client client(start({.heartbeat_time = 10ms}));
+  client.request("GET /");
+  const Exchange exchange = await_request();
+  EXPECT_FALSE(released_within(1s));
+  server->post([exchange] { exchange.end_stream(); });
+  EXPECT_THAT(client.read_to_end(), EndsWith("4\r\nbeat\r\n4\r\nbeat\r\n0\r\n\r\n"));
 }
 
 TEST_F(HttpTest, SeesAClientLeaveThoughNothingIsWrittenToIt) {
