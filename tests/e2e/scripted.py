@@ -24,7 +24,8 @@ SHOWING_TEMPLATE = """{# <think><tool_call><parameter= #}{{ tools | tojson }}{{ 
 {%- for message in messages %}
 {%- if message.role == "system" and not loop.first %}{{ raise_exception("It must be at the beginning") }}{% endif -%}
 <|im_start|>{{ message.role }} {{ message.reasoning_content }}|{{ message.tool_call_id }}|
-{%- for call in message.tool_calls %}{{ call.id }}{{ call.function | tojson }}{% endfor %}{{ message.content }}<|im_end|>
+{%- for call in message.tool_calls %}{{ call.id }}{{ call.function | tojson }}{% endfor %}
+{{- message.content }}<|im_end|>
 {%- endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"""
 
 
