@@ -31,10 +31,11 @@ class FreeBackend : public Backend {
  public:
   const Capacity& capacity() const override { return capacity_; }
   void bind(Lane, const Sampling&, std::span<const Token>, std::span<const Token>) override {}
-  void launch(Step step) override { draws_.push_back(std::ranges::count_if(step, &Row::draws)); }
+  void launch(Step step, const StepSize&) override { draws_.push_back(std::ranges::count_if(step, &Row::draws)); }
   void constrain(const std::function<void(std::span<uint32_t>)>&) override {}
   void copy_pages(std::span<const PageCopy>) override {}
   void read_page(Page, std::span<std::byte>) override {}
+  void write_page(Page, std::span<const std::byte>) override {}
   HardwareLimits measure_limits() override { return {}; }
 
   StepResult collect() override {

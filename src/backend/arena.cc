@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "blocks/inventory.h"
 #include "core/error.h"
@@ -97,9 +98,29 @@ bool may_be_in_earlier_chunk(const Row& row, const ChunkLayout& chunks) {
   return row.phase == Phase::kDecode && chunks.offset_of(row.position) <= kMaxDrafts;
 }
 
+MemoryBudget tightest_budget(const RankPlace& place, Collectives* collectives, MemoryBudget own) {
+  if (place.layout.ranks() == 1) return own;
+  invariant(collectives != nullptr, "a shard comes with collectives");
+  struct Bytes {
+    int64_t available, weights, scratch, withheld, ample_cache;
+  };
+  const std::vector<Bytes> all = gather_values(
+      *collectives, place, Scope::kAll,
+      Bytes{own.available_bytes, own.weight_bytes, own.scratch_bytes, own.withheld_bytes, own.ample_cache_bytes});
+  const Bytes tightest =
+      std::ranges::min(all, {}, [](const Bytes& rank) { return rank.available - rank.weights - rank.scratch; });
+  return {.device_name = std::move(own.device_name),
+          .available_bytes = tightest.available,
+          .weight_bytes = tightest.weights,
+          .scratch_bytes = tightest.scratch,
+          .withheld_bytes = tightest.withheld,
+          .ample_cache_bytes = std::ranges::min(all, {}, &Bytes::ample_cache).ample_cache};
+}
+
 }  // namespace
 
-Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget) {
+Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& own_budget) {
+  const MemoryBudget budget = tightest_budget(model.place, options.collectives, own_budget);
   if (options.max_model_len > model.max_positions) {
     throw SetupError(fmt::format("--max-model-len {} is more than the {} positions that the checkpoint declares.",
                                  *options.max_model_len, model.max_positions));
@@ -126,8 +147,8 @@ Capacity plan_capacity(const Model& model, const BackendOptions& options, const 
           .pages = pages,
           .spill_pages = static_cast<int>(std::min(options.spill_bytes / layout.page_bytes, kMostPages - pages)),
           .max_model_len = static_cast<int>(std::min<int64_t>(longest, layout.tokens_in(pages))),
-          .weight_bytes = budget.weight_bytes,
-          .scratch_bytes = budget.scratch_bytes};
+          .weight_bytes = own_budget.weight_bytes,
+          .scratch_bytes = own_budget.scratch_bytes};
 }
 
 void check_pages(const Row& row, const CacheLayout& layout) {

@@ -20,8 +20,8 @@ struct MemoryBudget {
 
 // Sizes the arena from what is left, but no larger than the lanes and a prefix cache have use for, and settles
 // `max_model_len`. If the model does not fit, throws a SetupError that says how much memory it needs and which flags
-// would help.
-Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& budget);
+// would help. Ranks call it together, and all go by the budget that leaves the least.
+Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& own_budget);
 
 // A row's lists of pages must be long enough, and it must lie within one chunk.
 void check_pages(const Row& row, const CacheLayout& layout);

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "backend/collectives.h"
 #include "backend/sampling.h"
 #include "backend/step.h"
 #include "blocks/cache_layout.h"
@@ -34,9 +35,14 @@ struct BackendOptions {
   bool enforce_eager = false;
   std::optional<Poison> poison;
   std::function<void(int64_t done, int64_t total)> on_progress;  // Of loading weights; may be empty.
+
+  // For a shard. The rest of the options are the same on all ranks, and limit each group.
+  Collectives* collectives = nullptr;  // Outlives the back end.
+  int ranks_on_host = 1;               // They share its memory, its cores and its GPUs.
+  int index_on_host = 0;
 };
 
-// What a back end has set up.
+// What a back end has set up. The layout, the pages and the length are the same on all ranks.
 struct Capacity {
   std::string device_name;
   CacheLayout layout;
@@ -60,6 +66,9 @@ struct PageCopy {
 
 // Runs steps over one prepared model. All calls come from one thread at a time, and take effect in their order.
 // A failure of the device throws; the back end is then of no further use.
+//
+// The members of a group get the same calls, but for reads and writes of pages, and give the same results. All groups
+// launch and collect each step, an idle one with no rows. A call that waits for a step may wait until all ranks do.
 class Backend {
  public:
   static constexpr int kMaxStepsInFlight = 2;
@@ -75,8 +84,9 @@ class Backend {
   virtual void bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt,
                     std::span<const Token> output) = 0;
 
-  // Queues a step. It may return before the step has run.
-  virtual void launch(Step step) = 0;
+  // Queues a step. It may return before the step has run. `agreed` covers the step of every group.
+  virtual void launch(Step step, const StepSize& agreed) = 0;
+  void launch(Step step) { launch(step, StepSize::of(step)); }  // For a lone group.
 
   // A step with a constrained row stops short of its draws, so that the host can collect the step before it and work
   // out the masks meanwhile. This call lets it go on, and must come before any other but that collect(). `fill` gets
@@ -86,8 +96,9 @@ class Backend {
   // Queues copies of whole pages, which take effect in their order.
   virtual void copy_pages(std::span<const PageCopy> copies) = 0;
 
-  // Waits for all that is queued, and reads the bytes of a page of the arena.
+  // Waits for all that is queued, and reads or writes the first bytes of a page of the arena.
   virtual void read_page(Page page, std::span<std::byte> bytes) = 0;
+  virtual void write_page(Page page, std::span<const std::byte> bytes) = 0;
 
   // Waits for the oldest step in flight.
   virtual StepResult collect() = 0;
@@ -101,7 +112,7 @@ class Backend {
 Device resolve_device(Device device);
 
 // Loads the weights and plans all memory. `model` must outlive the back end. Throws a SetupError for a model that the
-// device cannot run or hold.
+// device cannot run or hold. All ranks call it together, each with its shard.
 std::unique_ptr<Backend> make_backend(Device device, const Model& model, const BackendOptions& options);
 
 }  // namespace headrace

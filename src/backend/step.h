@@ -1,6 +1,7 @@
 // A step: a batch of rows, each of which advances one sequence by one or more tokens.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -8,6 +9,7 @@
 
 #include "backend/drafts.h"
 #include "backend/sampling.h"
+#include "blocks/rank_layout.h"
 #include "core/ids.h"
 
 namespace headrace {
@@ -69,6 +71,34 @@ struct Row {
 // Decoding rows come first, and a lane has at most one row. A step may be empty.
 using Step = std::span<const Row>;
 
+// The most that any group has in a step. All ranks get the same, and it alone fixes the collectives between groups.
+struct StepSize {
+  int tokens = 0;
+  int decoding_rows = 0;
+  int decoding_row_tokens = 0;  // In one such row.
+  bool prefills = false;
+
+  static StepSize of(Step step) {
+    StepSize size;
+    for (const Row& row : step) {
+      const bool decodes = row.phase == Phase::kDecode;
+      size.tokens += row.token_count();
+      size.decoding_rows += decodes ? 1 : 0;
+      size.decoding_row_tokens = std::max(size.decoding_row_tokens, decodes ? row.token_count() : 0);
+      size.prefills |= !decodes;
+    }
+    return size;
+  }
+
+  // Makes room for another group's step.
+  void cover(const StepSize& other) {
+    tokens = std::max(tokens, other.tokens);
+    decoding_rows = std::max(decoding_rows, other.decoding_rows);
+    decoding_row_tokens = std::max(decoding_row_tokens, other.decoding_row_tokens);
+    prefills |= other.prefills;
+  }
+};
+
 // What one row that draws has added to its sequence.
 struct Run {
   int count = 0;         // The accepted drafts and one token more, but none after a token that stops the lane.
@@ -88,7 +118,8 @@ struct StepResult {
   std::vector<ScoredToken> drawn;   // The tokens of those runs.
   std::vector<TracedDraft> traced;  // With BackendOptions::trace_drafts, the drafts of those runs' proposals.
   std::vector<ScoredToken> scored;  // One for each scored token, in the rows' order.
-  int64_t distinct_experts = 0;     // The routed experts that got a token, summed over the blocks.
+  int64_t distinct_experts = 0;     // This rank's routed experts that got a token, summed over the blocks.
+  Traffic traffic;
 };
 
 }  // namespace headrace

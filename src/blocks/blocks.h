@@ -188,6 +188,7 @@ struct Experts {
   bool scales_input = false;
   std::optional<Latent> latent = {};
   std::vector<int> expert_map = {};  // Each expert's index in `routed`, or kNotHeld. If empty, all are held, in order.
+  bool spans_groups = false;         // In a shard: the routed experts also serve the other groups' tokens.
 
   int count() const { return router.rows; }
   int held_index(int expert) const { return expert_map.empty() ? expert : expert_map[expert]; }

@@ -6,6 +6,7 @@
 
 #include "blocks/blocks.h"
 #include "blocks/drafter.h"
+#include "blocks/rank_layout.h"
 #include "core/dtype.h"
 #include "core/ids.h"
 
@@ -25,6 +26,7 @@ struct Model {
   Logits logits;
   std::vector<ResidualMix> mixes = {};  // None, or one before each block and a last one before the logits.
   std::optional<Drafter> drafter = {};
+  RankPlace place = {};  // Whose shard this is: see blocks/shard.h.
 };
 
 }  // namespace headrace

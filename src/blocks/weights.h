@@ -4,6 +4,7 @@
 #include <climits>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -113,8 +114,13 @@ struct RandomValues {
   }
 };
 
-// How a weight divides among tensor-parallel ranks.
-enum class Split : uint8_t { kReplicated, kRows, kColumns };
+// Where a weight lies in the larger matrix that its values describe. What it has beyond that matrix is zero.
+struct WeightSlice {
+  int first_row = 0;
+  int first_col = 0;
+  int whole_rows = 0;
+  int whole_cols = 0;
+};
 
 // A matrix [rows, cols] that maps cols inputs to rows outputs, or a vector [1, cols].
 struct Weight {
@@ -122,10 +128,12 @@ struct Weight {
   int rows = 0;
   int cols = 0;
   WeightFormat format = WeightFormat::kFloat32;  // Vectors and filters are always kept in fp32.
-  Split split = Split::kReplicated;
   std::variant<StoredValues, RandomValues, PackedValues> values;
+  std::optional<WeightSlice> slice = {};
 
   int64_t size() const { return int64_t{rows} * cols; }
+  WeightSlice in_whole() const { return slice.value_or(WeightSlice{.whole_rows = rows, .whole_cols = cols}); }
+  int whole_rows() const { return in_whole().whole_rows; }
 };
 
 // Whether the weight's codes and scales are given, so that a back end only copies them. That is always so for

@@ -48,14 +48,13 @@ LatentAttention latent_attention(const Config& config, const WeightSource& layer
       .scale = static_cast<float>(1 / std::sqrt(kQuerySize)),
       .query = rank == 0 ? mixer.input("q_proj", heads * kQuerySize)
                          : mixer.over(rank).input("q_b_proj", heads * kQuerySize),
-      .compress = mixer.input("kv_a_proj_with_mqa", LatentAttention::cached_values(), Split::kReplicated),
+      .compress = mixer.input("kv_a_proj_with_mqa", LatentAttention::cached_values()),
       .latent_norm = mixer.norm("kv_a_layernorm", LatentAttention::kLatentSize, kLatentNorm),
-      .expand = mixer.exact("kv_b_proj", heads * 2 * kSize, LatentAttention::kLatentSize, Split::kRows),
+      .expand = mixer.exact("kv_b_proj", heads * 2 * kSize, LatentAttention::kLatentSize),
       .output = mixer.output("o_proj", heads * kSize),
   };
   if (rank > 0) {
-    block.query_latent = {mixer.input("q_a_proj", rank, Split::kReplicated),
-                          mixer.norm("q_a_layernorm", rank, kLatentNorm)};
+    block.query_latent = {mixer.input("q_a_proj", rank), mixer.norm("q_a_layernorm", rank, kLatentNorm)};
   }
   return block;
 }
@@ -85,10 +84,9 @@ Experts sigmoid_experts(const Config& config, const MixtureKeys& keys, const Wei
   const int shared_width = width * config.integer(keys.shared, 0, kMaxWidth / width);
   return {
       .norm = layer.norm("post_attention_layernorm"),
-      .router = mixture.exact("gate", count, layer.trunk().hidden_size, Split::kReplicated),
+      .router = mixture.exact("gate", count, layer.trunk().hidden_size),
       .scoring = Experts::Scoring::kSigmoid,
-      .selection_bias =
-          mixture.vector("gate.e_score_correction_bias", {count}, Split::kReplicated, kDummySelectionBias),
+      .selection_bias = mixture.vector("gate.e_score_correction_bias", {count}, kDummySelectionBias),
       .active = config.integer(keys.active, 1, count / groups * active_groups),
       .scale = static_cast<float>(config.positive("routed_scaling_factor")),
       .renormalize = config.find<bool>(keys.renormalize).value_or(true),

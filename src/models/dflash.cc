@@ -78,12 +78,12 @@ std::optional<BlockDrafter::Markov> markov_head(const DrafterConfig& config, con
       config.holder("markov_head_type").choice("markov_head_type", {"vanilla", "gated"}, "vanilla");
   const WeightSource place = root.stores("markov_w1.weight") ? root : root / "markov_head";
   BlockDrafter::Markov head{.embed = place.over(rank).embedding("markov_w1", target.vocabulary_size),
-                            .project = place.exact("markov_w2", count_head_rows(config, target), rank, Split::kRows),
+                            .project = place.exact("markov_w2", count_head_rows(config, target), rank),
                             .gate = std::nullopt,
                             .gate_bias = std::nullopt};
   if (type == "gated") {
-    head.gate = place.exact("gate_proj", rank, target.hidden_size + rank, Split::kReplicated);
-    head.gate_bias = place.vector("gate_proj.bias", {rank}, Split::kReplicated, {});
+    head.gate = place.exact("gate_proj", rank, target.hidden_size + rank);
+    head.gate_bias = place.vector("gate_proj.bias", {rank}, {});
   }
   return head;
 }
@@ -102,8 +102,8 @@ std::optional<BlockDrafter::Confidence> confidence_head(const DrafterConfig& con
   if (reads_markov && !markov) config.holder(kWithMarkov).refuse(kWithMarkov, "but markov_rank is not above 0");
   const int size = hidden + (reads_markov ? markov->embed.cols : 0);
   return BlockDrafter::Confidence{
-      .weight = place.vector("weight", {1, size}, Split::kReplicated, Range::with_deviation(1 / std::sqrt(size))),
-      .bias = place.vector("bias", {1}, Split::kReplicated, {.center = 1, .spread = 0}),
+      .weight = place.vector("weight", {1, size}, Range::with_deviation(1 / std::sqrt(size))),
+      .bias = place.vector("bias", {1}, {.center = 1, .spread = 0}),
       .reads_markov = reads_markov};
 }
 

@@ -69,7 +69,7 @@ Weight decay_log_rate(const WeightSource& mixer, int heads) {
   if (const Shape* stored = mixer.stored_shape("A_log"); stored != nullptr && stored->size() == 1) {
     shape = {stored->front() == heads ? heads : round_up(heads, kSize)};
   }
-  Weight rate = mixer.vector("A_log", shape, Split::kColumns, kDummyDecayLogRate);
+  Weight rate = mixer.vector("A_log", shape, kDummyDecayLogRate);
   rate.cols = heads;
   return rate;
 }
@@ -80,8 +80,7 @@ DeltaRule delta_rule(const Config& config, const WeightSource& layer) {
   const int width = heads * kSize;
   const WeightSource mixer = layer / "self_attn";
   const auto low_rank = [&](std::string_view down, std::string_view up) {
-    return DeltaRule::LowRank{mixer.input(down, kSize, Split::kReplicated),
-                              mixer.exact(up, width, kSize, Split::kRows)};
+    return DeltaRule::LowRank{mixer.input(down, kSize), mixer.exact(up, width, kSize)};
   };
   return {
       .norm = layer.norm("input_layernorm"),
@@ -94,7 +93,7 @@ DeltaRule delta_rule(const Config& config, const WeightSource& layer) {
       .key_filter = mixer.filter("k_conv1d", width, DeltaRule::kFilterTaps),
       .value_filter = mixer.filter("v_conv1d", width, DeltaRule::kFilterTaps),
       .decay = DeltaRule::ChannelDecay{low_rank("f_a_proj", "f_b_proj"), decay_lower_bound(linear)},
-      .decay_bias = mixer.vector("dt_bias", {width}, Split::kColumns, kDummyDecayBias),
+      .decay_bias = mixer.vector("dt_bias", {width}, kDummyDecayBias),
       .decay_log_rate = decay_log_rate(mixer, heads),
       .beta = mixer.input("b_proj", heads),
       .gate = linear.flag("use_full_rank_gate", false) ? decltype(DeltaRule::gate)(mixer.input("g_proj", width))
@@ -128,18 +127,18 @@ Experts experts(const Config& config, const WeightSource& layer) {
   Experts block = sigmoid_experts(config, kKeys, layer, mixture,
                                   (mixture / "experts").over(rank).experts(count, width, kExpertLayout));
   if (has_latent) {
-    block.latent = {mixture.input("routed_expert_down_proj", rank, Split::kReplicated),
-                    mixture.norm("routed_expert_norm", rank), mixture.output("routed_expert_up_proj", rank)};
+    block.latent = {mixture.input("routed_expert_down_proj", rank), mixture.norm("routed_expert_norm", rank),
+                    mixture.output("routed_expert_up_proj", rank)};
   }
   return block;
 }
 
 ResidualMix mix(const WeightSource& source, std::string_view site, bool saves) {
   const int hidden = source.trunk().hidden_size;
-  return {source.norm(fmt::format("{}_res_norm", site)),
-          source.vector(fmt::format("{}_res_proj.weight", site), {1, hidden}, Split::kReplicated,
-                        Range::with_deviation(1 / std::sqrt(hidden))),
-          saves};
+  return {
+      source.norm(fmt::format("{}_res_norm", site)),
+      source.vector(fmt::format("{}_res_proj.weight", site), {1, hidden}, Range::with_deviation(1 / std::sqrt(hidden))),
+      saves};
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ Experts experts(const Config& config, const WeightSource& layer) {
   const WeightSource mixture = layer / "feed_forward";
   return {
       .norm = layer.norm("post_attention_layernorm"),
-      .router = mixture.exact("router", count, layer.trunk().hidden_size, Split::kReplicated),
+      .router = mixture.exact("router", count, layer.trunk().hidden_size),
       .scoring = Experts::Scoring::kSigmoid,
       .selection_bias = std::nullopt,
       .active = config.integer("num_experts_per_tok", 1, count, 1),

@@ -62,8 +62,8 @@ DeltaRule gated_delta_net(const Config& config, const WeightSource& layer, ReadP
       .key_filter = filters[1],
       .value_filter = filters[2],
       .decay = DeltaRule::HeadDecay{in.decay},
-      .decay_bias = mixer.vector("dt_bias", {heads}, Split::kColumns, kDummyDecayBias),
-      .decay_log_rate = mixer.vector("A_log", {heads}, Split::kColumns, kDummyDecayLogRate),
+      .decay_bias = mixer.vector("dt_bias", {heads}, kDummyDecayBias),
+      .decay_log_rate = mixer.vector("A_log", {heads}, kDummyDecayLogRate),
       .beta = in.beta,
       .gate = in.gate,
       .gate_activation = DeltaRule::GateActivation::kSilu,
@@ -79,14 +79,14 @@ Experts experts(const Config& config, const WeightSource& layer) {
   const WeightSource mixture = layer / "mlp";
   return {
       .norm = layer.norm("post_attention_layernorm"),
-      .router = mixture.exact("gate", count, hidden, Split::kReplicated),
+      .router = mixture.exact("gate", count, hidden),
       .scoring = Experts::Scoring::kSoftmax,
       .selection_bias = std::nullopt,
       .active = config.integer("num_experts_per_tok", 1, count),
       .renormalize = config.find<bool>("norm_topk_prob").value_or(true),
       .routed = (mixture / "experts").experts(count, width),
       .shared = (mixture / "shared_expert").mlp(config.integer("shared_expert_intermediate_size", 1, kMaxWidth, width)),
-      .shared_gate = mixture.exact("shared_expert_gate", 1, hidden, Split::kReplicated),
+      .shared_gate = mixture.exact("shared_expert_gate", 1, hidden),
   };
 }
 

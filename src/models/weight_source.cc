@@ -69,45 +69,43 @@ WeightSource WeightSource::left_unquantized() const {
   return inner;
 }
 
-Weight WeightSource::input(std::string_view module, int rows, Split split) const {
-  return projection(module, rows, input_size_, split, 1);
-}
+Weight WeightSource::input(std::string_view module, int rows) const { return projection(module, rows, input_size_, 1); }
 
 Weight WeightSource::output(std::string_view module, int cols) const {
-  return projection(module, trunk_.hidden_size, cols, Split::kColumns, kDummyBlockGain / std::sqrt(trunk_.layers));
+  return projection(module, trunk_.hidden_size, cols, kDummyBlockGain / std::sqrt(trunk_.layers));
 }
 
 Weight WeightSource::fusion(std::string_view module, int streams) const {
   const int hidden = trunk_.hidden_size;
-  return left_unquantized().projection(module, hidden, streams * hidden, Split::kReplicated, 1);
+  return left_unquantized().projection(module, hidden, streams * hidden, 1);
 }
 
-Weight WeightSource::exact(std::string_view module, int rows, int cols, Split split, double gain) const {
-  return matrix(module, rows, cols, exact_format_, split, gain);
+Weight WeightSource::exact(std::string_view module, int rows, int cols, double gain) const {
+  return matrix(module, rows, cols, exact_format_, gain);
 }
 
 Weight WeightSource::embedding(std::string_view module, int rows) const {
-  return exact(module, rows, trunk_.hidden_size, Split::kRows, std::sqrt(trunk_.hidden_size));
+  return exact(module, rows, trunk_.hidden_size, std::sqrt(trunk_.hidden_size));
 }
 
 Weight WeightSource::head(std::string_view module, int rows) const {
-  return exact(module, rows, trunk_.hidden_size, Split::kRows, kDummyLogitDeviation);
+  return exact(module, rows, trunk_.hidden_size, kDummyLogitDeviation);
 }
 
 Weight WeightSource::filter(std::string_view module, int channels, int taps) const {
-  return fill({weight_name(module), channels, taps, WeightFormat::kFloat32, Split::kRows, {}}, {channels, 1, taps},
+  return fill({weight_name(module), channels, taps, WeightFormat::kFloat32, {}}, {channels, 1, taps},
               Range::with_deviation(1 / std::sqrt(taps)));
 }
 
 RmsNorm WeightSource::norm(std::string_view module, int size, const NormStyle& style) const {
-  RmsNorm norm{(*this / module).vector("weight", {size}, Split::kReplicated, style.dummy), style.epsilon};
+  RmsNorm norm{(*this / module).vector("weight", {size}, style.dummy), style.epsilon};
   if (auto* stored = std::get_if<StoredValues>(&norm.weight.values)) stored->offset = style.offset;
   return norm;
 }
 
 RmsNorm WeightSource::weightless_norm(std::string_view module, int size) const {
   constexpr RandomValues kOnes{.seed = 0, .center = 1, .spread = 0};
-  return {{weight_name(module), 1, size, WeightFormat::kFloat32, Split::kReplicated, kOnes}, trunk_.norm.epsilon};
+  return {{weight_name(module), 1, size, WeightFormat::kFloat32, kOnes}, trunk_.norm.epsilon};
 }
 
 GatedMlp WeightSource::mlp(int width, const ExpertLayout& layout) const {
@@ -130,8 +128,8 @@ std::vector<GatedMlp> WeightSource::experts(int count, int width, const ExpertLa
     return routed;
   }
   const int hidden = trunk_.hidden_size;
-  const auto gate_up = stack("gate_up_proj", count, 2 * width, hidden, Split::kRows, layout.has_transposed_stacks);
-  const auto down = stack("down_proj", count, hidden, width, Split::kColumns, layout.has_transposed_stacks);
+  const auto gate_up = stack("gate_up_proj", count, 2 * width, hidden, layout.has_transposed_stacks);
+  const auto down = stack("down_proj", count, hidden, width, layout.has_transposed_stacks);
   for (int index = 0; index < count; ++index) {
     const auto halves = split_rows(gate_up[index], {width, width});
     routed[index] = {halves[0], halves[1], down[index], trunk_.situ};
@@ -139,9 +137,9 @@ std::vector<GatedMlp> WeightSource::experts(int count, int width, const ExpertLa
   return routed;
 }
 
-Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const {
+Weight WeightSource::vector(std::string_view tensor, const Shape& shape, Range dummy) const {
   const auto size = static_cast<int>(std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
-  return fill({name_of(tensor), 1, size, WeightFormat::kFloat32, split, {}}, shape, dummy);
+  return fill({name_of(tensor), 1, size, WeightFormat::kFloat32, {}}, shape, dummy);
 }
 
 const Shape* WeightSource::stored_shape(std::string_view tensor) const {
@@ -185,16 +183,15 @@ void WeightSource::unpair_rows(Weight& weight, int head, int rotated) const {
   widen_if_blocks_mix(weight);
 }
 
-Weight WeightSource::projection(std::string_view module, int rows, int cols, Split split, double gain) const {
+Weight WeightSource::projection(std::string_view module, int rows, int cols, double gain) const {
   const bool imitates = checkpoint_ == nullptr && trunk_.quantization && imitates_release_;
-  Weight weight = matrix(module, rows, cols, imitates ? trunk_.quantization->format : projection_format_, split, gain);
+  Weight weight = matrix(module, rows, cols, imitates ? trunk_.quantization->format : projection_format_, gain);
   if (const auto* packed = std::get_if<PackedValues>(&weight.values)) weight.format = packed->format;
   return weight;
 }
 
-Weight WeightSource::matrix(std::string_view module, int rows, int cols, WeightFormat format, Split split,
-                            double gain) const {
-  Weight weight{weight_name(module), rows, cols, format, split, {}};
+Weight WeightSource::matrix(std::string_view module, int rows, int cols, WeightFormat format, double gain) const {
+  Weight weight{weight_name(module), rows, cols, format, {}};
   std::optional<PackedValues> packed;
   if (checkpoint_ != nullptr && trunk_.quantization) {
     packed = take_packed(*checkpoint_, *trunk_.quantization, (*this / module).prefix_, rows, cols);
@@ -208,9 +205,9 @@ Weight WeightSource::matrix(std::string_view module, int rows, int cols, WeightF
   return weight;
 }
 
-std::vector<Weight> WeightSource::stack(std::string_view tensor, int count, int rows, int cols, Split split,
+std::vector<Weight> WeightSource::stack(std::string_view tensor, int count, int rows, int cols,
                                         bool is_transposed) const {
-  const Weight first = fill({name_of(tensor), rows, cols, projection_format_, split, {}},
+  const Weight first = fill({name_of(tensor), rows, cols, projection_format_, {}},
                             is_transposed ? Shape{count, cols, rows} : Shape{count, rows, cols}, {});
   std::vector<Weight> matrices(count, first);
   for (int index = 0; index < count; ++index) {

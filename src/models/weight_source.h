@@ -1,4 +1,4 @@
-// Turns a tensor's name, shape and purpose into a Weight. The purpose decides its format, its split, and the values
+// Turns a tensor's name, shape and purpose into a Weight. The purpose decides its format and the values
 // that stand in for it under --load-format dummy.
 #pragma once
 
@@ -81,14 +81,14 @@ class WeightSource {
 
   // A matrix that reads the residual stream, and one that writes to it. Both stay quantised if they are stored so, and
   // otherwise follow --quantization.
-  Weight input(std::string_view module, int rows, Split split = Split::kRows) const;
+  Weight input(std::string_view module, int rows) const;
   Weight output(std::string_view module, int cols) const;
 
   // A drafter's matrix that makes one stream of so many, laid side by side. Releases leave it unquantised.
   Weight fusion(std::string_view module, int streams) const;
 
   // A matrix that is never kept quantised. As dummy, it multiplies its input's size by `gain`.
-  Weight exact(std::string_view module, int rows, int cols, Split split, double gain = 1) const;
+  Weight exact(std::string_view module, int rows, int cols, double gain = 1) const;
 
   // The two ends of the stream. As dummy, an embedding has unit variance, and logits have kDummyLogitDeviation.
   Weight embedding(std::string_view module, int rows) const;
@@ -105,7 +105,7 @@ class WeightSource {
 
   // These take the name of a tensor.
 
-  Weight vector(std::string_view tensor, const Shape& shape, Split split, Range dummy) const;
+  Weight vector(std::string_view tensor, const Shape& shape, Range dummy) const;
   bool stores(std::string_view tensor) const { return stored_shape(tensor) != nullptr; }
   const Shape* stored_shape(std::string_view tensor) const;  // Null if it is not stored.
   void spare(std::string_view tensor) const;
@@ -121,10 +121,9 @@ class WeightSource {
   void unpair_rows(Weight& weight, int head, int rotated) const;
 
  private:
-  Weight projection(std::string_view module, int rows, int cols, Split split, double gain) const;
-  Weight matrix(std::string_view module, int rows, int cols, WeightFormat format, Split split, double gain) const;
-  std::vector<Weight> stack(std::string_view tensor, int count, int rows, int cols, Split split,
-                            bool is_transposed) const;
+  Weight projection(std::string_view module, int rows, int cols, double gain) const;
+  Weight matrix(std::string_view module, int rows, int cols, WeightFormat format, double gain) const;
+  std::vector<Weight> stack(std::string_view tensor, int count, int rows, int cols, bool is_transposed) const;
   Weight fill(Weight weight, const Shape& shape, Range dummy) const;
   void widen_if_blocks_mix(Weight& weight) const;
   std::string name_of(std::string_view tensor) const { return fmt::format("{}{}{}", label_, prefix_, tensor); }

@@ -67,7 +67,7 @@ std::vector<float> read_all(const Weight& weight) {
 }
 
 Weight matrix(int rows, int cols, WeightFormat format, const decltype(Weight::values)& values) {
-  return {"matrix", rows, cols, format, Split::kReplicated, values};
+  return {"matrix", rows, cols, format, values};
 }
 
 template <typename Container>

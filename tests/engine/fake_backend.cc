@@ -133,7 +133,7 @@ void FakeBackend::bind(Lane lane, const Sampling& sampling, std::span<const Toke
                                .stop_tokens = sampling.stop_tokens};
 }
 
-void FakeBackend::launch(Step step) {
+void FakeBackend::launch(Step step, const StepSize& /*agreed*/) {
   EXPECT_FALSE(awaits_masks_);
   EXPECT_LT(steps_in_flight(), kMaxStepsInFlight);
   EXPECT_TRUE(std::ranges::is_sorted(step, {}, &Row::phase)) << "decoding rows come first";
@@ -191,6 +191,10 @@ void FakeBackend::apply(std::span<const PageCopy> copies) {
 
 void FakeBackend::read_page(Page /*page*/, std::span<std::byte> /*bytes*/) {
   ADD_FAILURE() << "the engine never waits to read a page";
+}
+
+void FakeBackend::write_page(Page /*page*/, std::span<const std::byte> /*bytes*/) {
+  ADD_FAILURE() << "the engine never waits to write a page";
 }
 
 // No page may belong to two lanes among the steps in flight.

@@ -52,10 +52,11 @@ class FakeBackend : public Backend {
 
   const Capacity& capacity() const override { return capacity_; }
   void bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt, std::span<const Token> output) override;
-  void launch(Step step) override;
+  void launch(Step step, const StepSize& agreed) override;
   void constrain(const std::function<void(std::span<uint32_t>)>& fill) override;
   void copy_pages(std::span<const PageCopy> copies) override;
   void read_page(Page page, std::span<std::byte> bytes) override;
+  void write_page(Page page, std::span<const std::byte> bytes) override;
   StepResult collect() override;
   HardwareLimits measure_limits() override;
 

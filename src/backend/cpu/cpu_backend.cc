@@ -85,7 +85,7 @@ class CpuBackend final : public Backend {
     enqueue(Binding{lane, Sampler(sampling, prompt, output)});
   }
 
-  void launch(Step step) override {
+  void launch(Step step, const StepSize& /*agreed*/) override {
     invariant(steps_in_flight_ < kMaxStepsInFlight, "too many steps are in flight");
     QueuedStep queued;
     for (const Row& row : step) {
@@ -112,10 +112,11 @@ class CpuBackend final : public Backend {
   }
 
   void read_page(Page page, std::span<std::byte> bytes) override {
-    invariant(is_below(index_of(page), capacity_.pages) && std::ssize(bytes) <= capacity_.layout.page_bytes,
-              "a read lies within a page of the arena");
-    while (!queue_.empty()) run_next();
-    std::ranges::copy(bytes_of(page).first(bytes.size()), bytes.begin());
+    std::ranges::copy(settled_bytes(page, bytes.size()), bytes.begin());
+  }
+
+  void write_page(Page page, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, settled_bytes(page, bytes.size()).begin());
   }
 
   StepResult collect() override {
@@ -152,6 +153,14 @@ class CpuBackend final : public Backend {
 
   std::span<std::byte> bytes_of(Page page) const {
     return arena_.bytes().subspan(index_of(page) * capacity_.layout.page_bytes, capacity_.layout.page_bytes);
+  }
+
+  // The first bytes of a page, once all that is queued has run.
+  std::span<std::byte> settled_bytes(Page page, size_t count) {
+    invariant(is_below(index_of(page), capacity_.pages) && std::cmp_less_equal(count, capacity_.layout.page_bytes),
+              "an access lies within a page of the arena");
+    while (!queue_.empty()) run_next();
+    return bytes_of(page).first(count);
   }
 
   size_t mask_words_of(const Row& row) const {

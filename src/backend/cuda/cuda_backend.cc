@@ -56,7 +56,7 @@ class CudaBackend final : public Backend {
     bind_lane(plan_.program.lanes, lane, sampling, prompt, output, stream());
   }
 
-  void launch(Step step) override {
+  void launch(Step step, const StepSize& /*agreed*/) override {
     invariant(!awaits_masks_, "the last step has its masks");
     invariant(launched_ - collected_ < kMaxStepsInFlight, "a step was collected to make room for this one");
     if (poison_) spread(*poison_, step);
@@ -82,10 +82,12 @@ class CudaBackend final : public Backend {
   }
 
   void read_page(Page page, std::span<std::byte> bytes) override {
-    const Arena& arena = plan_.arena;
-    invariant(index_of(page) >= 0 && index_of(page) < arena.pages && std::ssize(bytes) <= arena.page_bytes,
-              "a read lies within a page of the arena");
-    check(cudaMemcpyAsync(bytes.data(), arena.at<std::byte>(page), bytes.size(), cudaMemcpyDeviceToHost, stream()));
+    check(cudaMemcpyAsync(bytes.data(), start_of(page, bytes), bytes.size(), cudaMemcpyDeviceToHost, stream()));
+    check(cudaStreamSynchronize(stream()));
+  }
+
+  void write_page(Page page, std::span<const std::byte> bytes) override {
+    check(cudaMemcpyAsync(start_of(page, bytes), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream()));
     check(cudaStreamSynchronize(stream()));
   }
 
@@ -99,6 +101,13 @@ class CudaBackend final : public Backend {
  private:
   cudaStream_t stream() const { return stream_.get(); }
   StepBuffer& buffer(uint64_t step) { return buffers_[step % kMaxStepsInFlight]; }
+
+  std::byte* start_of(Page page, std::span<const std::byte> bytes) const {
+    const Arena& arena = plan_.arena;
+    invariant(index_of(page) >= 0 && index_of(page) < arena.pages && std::ssize(bytes) <= arena.page_bytes,
+              "an access lies within a page of the arena");
+    return arena.at<std::byte>(page);
+  }
 
   void finish_step() {
     const StepBuffer& last = buffer(launched_ - 1);
@@ -125,7 +134,7 @@ class CudaBackend final : public Backend {
     const PageCopy copy{pages.front(), pages.back()};
     CudaBackend::bind(row.lane, {}, tokens, {});
     CudaBackend::copy_pages({&copy, 1});
-    CudaBackend::launch({&row, 1});
+    CudaBackend::launch({&row, 1}, StepSize::of({&row, 1}));
     CudaBackend::collect();
   }
 
