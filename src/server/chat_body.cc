@@ -10,6 +10,7 @@
 #include "server/chat_completions.h"
 #include "server/conversation.h"
 #include "server/json_writer.h"
+#include "server/limits.h"
 #include "text/unicode.h"
 
 namespace headrace {
@@ -82,6 +83,7 @@ void ChatBody::add_tool(const FunctionTool& tool, const Field& origin) {
   if (tool.parameters) function["parameters"] = *tool.parameters.object();
   if (tool.strict) function["strict"] = true;
   Json& tools = (*body_)["tools"];
+  if (tools.size() == kMaxMessages) origin.refuse(fmt::format("is past the limit of {} tools", kMaxMessages));
   origins_.emplace_back(fmt::format("tools[{}]", tools.size()), origin.path());
   origins_.emplace_back(fmt::format("tools[{}].function.name", tools.size()), origin["name"].path());
   tools.push_back({{"type", "function"}, {"function", std::move(function)}});

@@ -8,14 +8,17 @@ import select
 import subprocess
 import termios
 import time
+import tty
 
 import pytest
+from api import wait_until
 from checkpoints import write_tiny
 
 from server import Server, headrace_binary
 
 FLAGS = ("--device", "cpu", "--dtype", "float32", "--seed", "3")
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
+HAS_LIBEDIT = ctypes.util.find_library("edit") is not None
 SUMMARY = r"\d+ tokens, [\d.]+ tokens/s, [\d.]+ s to the first"
 
 # A refusal is a way to see what the model would have been asked.
@@ -58,6 +61,8 @@ class Terminal:
 
     def enter(self, keys, pattern):
         self.expect("> ")
+        if HAS_LIBEDIT:  # It takes over the terminal only after it has shown the prompt.
+            wait_until(lambda: not termios.tcgetattr(self._file)[tty.LFLAG] & termios.ICANON)
         self.type(keys)
         return self.expect(pattern)
 
@@ -105,7 +110,7 @@ def test_ctrl_c_stops_a_reply_and_ctrl_d_leaves(terminal):
     assert terminal.process.wait(20) == 0
 
 
-@pytest.mark.skipif(ctypes.util.find_library("edit") is None, reason="needs libedit")
+@pytest.mark.skipif(not HAS_LIBEDIT, reason="needs libedit")
 def test_lines_can_be_edited_recalled_and_dropped(terminal):
     terminal.enter(f"?müle{LEFT}{LEFT}h\n", r"asked 1: \?mühle\.")
     terminal.enter("dropped", "dropped")

@@ -84,7 +84,7 @@ def test_the_order_of_events(server, client):
     assert [event.delta.type if event.type == "content_block_delta" else event.type for event in events] == [
         "message_start",
         *("content_block_start", "thinking_delta", "signature_delta", "content_block_stop"),
-        *("content_block_start", "text_delta", "text_delta", "content_block_stop"),
+        *("content_block_start", "text_delta", "content_block_stop"),
         *("message_delta", "message_stop"),
     ]
 
