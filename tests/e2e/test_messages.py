@@ -220,3 +220,13 @@ def test_other_errors_have_the_same_form(server, client):
     with connect(server) as connection:
         connection.sendall(f"POST {MESSAGES} HTTP/1.1\r\nContent-Length: {1 << 30}\r\n\r\n".encode())
         assert b'"request_too_large"' in connection.makefile("rb").read()
+
+
+def test_a_template_that_takes_one_system_message_gets_later_ones_from_the_user(tiny_checkpoint, shared_dir):
+    hurry = {"role": "system", "content": "Hurry."}
+    for family, role in (("qwen3", "system"), ("qwen3.5", "user")):
+        template = shared_dir / "tokenizers" / family / "chat_template.jinja"
+        with Server(tiny_checkpoint("llama"), *FLAGS, "--chat-template", template) as server:
+            counted = server.post(f"{MESSAGES}/count_tokens", messages=[USER, hurry])["input_tokens"]
+            expected = server.post("/tokenize", messages=[USER, hurry | {"role": role}], reasoning_effort="none")
+            assert counted == expected["count"]
