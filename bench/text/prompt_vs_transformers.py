@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 TOKENS = (25_000, 50_000, 100_000, 200_000)
 REPEATS = 7
@@ -42,7 +42,7 @@ def least_milliseconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     url, folder = sys.argv[1:]
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
     client = httpx.Client(base_url=url, trust_env=False)
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Read Python's standard library."}]
     library = Path(sysconfig.get_path("stdlib"))

@@ -101,6 +101,7 @@ void Keywords::cannot_enforce_any(std::initializer_list<std::string_view> keywor
 Keywords::Types Keywords::stated_types() const {
   Types types = kTypes;
   for (const Json* value : values_of("type")) {
+    budget_.spend(value->size());
     Types named;
     for (const Json& name : *value) {  // Iterating over a lone value visits that value.
       const auto known = name.is_string() ? kTypes.find(name.get_ref<const std::string&>()) : kTypes.end();
@@ -156,17 +157,19 @@ std::vector<Option> Keywords::constants() const {
     lists.emplace_back();
     for (const Json& value : *values) lists.back().push_back(&value);
   }
+  std::map<SortedJson, size_t> lists_with;  // By value, how many of the lists in a row have it.
+  for (size_t index = 0; index < lists.size(); ++index) {
+    for (const Json* value : lists[index]) {
+      budget_.spend_on(value->dump());
+      if (size_t& count = lists_with[SortedJson(*value)]; count == index) ++count;
+    }
+  }
   const Types types = stated_types();
   std::vector<Option> options;
   for (const Json* value : lists.front()) {
-    const auto holds_value = [&](const std::vector<const Json*>& list) {
-      budget_.spend(list.size());
-      return std::ranges::any_of(list, [&](const Json* other) { return SortedJson(*other) == SortedJson(*value); });
-    };
     for (const Json* schema : schemas_) budget_.spend(schema->size());
-    if (std::all_of(lists.begin() + 1, lists.end(), holds_value) && allows(*value, types)) {
+    if (lists_with[SortedJson(*value)] == lists.size() && allows(*value, types))
       options.emplace_back(ConstantOption{value});
-    }
   }
   return options;
 }
@@ -211,7 +214,7 @@ std::optional<StringOption> Keywords::text() const {
   std::map<std::string, Count> patterns;
   for (const Json* pattern : values_of("pattern")) {
     expect(pattern->is_string(), "pattern", "a string");
-    budget_.spend(pattern->get_ref<const std::string&>().size());
+    budget_.spend_on(pattern->get_ref<const std::string&>());
     patterns[whole_string_pattern(pattern->get_ref<const std::string&>())] = {};
   }
   for (const Json* name : values_of("format")) {
@@ -257,6 +260,7 @@ std::vector<Member> Keywords::members() const {
   std::map<std::string_view, size_t> places;
   const auto place_of = [&](const std::string& key) {
     budget_.spend(schemas_.size());
+    budget_.spend_on(key);
     const auto [place, is_new] = places.emplace(key, members.size());
     if (is_new) members.push_back({.key = key});
     return place->second;

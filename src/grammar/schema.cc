@@ -115,6 +115,7 @@ class ShapeMaker {
 
   const Json& resolve(const Json& reference) {
     const std::string target = reference.is_string() ? reference.get<std::string>() : "";
+    budget_.spend_on(target);
     if (const auto known = targets_.find(target); known != targets_.end()) return *known->second;
     try {
       if (target.starts_with('#')) return *(targets_[target] = &root_.at(Json::json_pointer(target.substr(1))));

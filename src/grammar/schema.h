@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -72,8 +73,11 @@ class SchemaBudget {
  public:
   // Throws a GrammarError once too much has been spent.
   void spend(size_t values);
+  void spend_on(std::string_view text) { spend(1 + text.size() / kBytesPerValue); }
 
  private:
+  static constexpr size_t kBytesPerValue = 16;
+
   size_t spent_ = 0;
 };
 

@@ -34,6 +34,7 @@ BOUNDED = {
         word={"enum": ["12", "true", 'a "b" \\ &amp;', "é\n🌊", "<tool_call><|sep|>", ""]},
         mixed={"enum": ["auto", 1, 2.5, None, False, [1, "a"], {"k": None}]},
         typed={"type": "string", "minLength": 2, "enum": ["a", "bc", 3]},
+        shared={"enum": [1, 2, {"a": 1, "b": 2}], "allOf": [{"enum": [{"b": 2, "a": 1}, 2, 3]}]},
         title={"const": "a member that is named like an annotation"},
     ),
     "unions": record(

@@ -50,7 +50,7 @@ def test_schemas_without_bounds(server):
     tree = record(name={"type": "string"}, size={"type": "number"}, children=items({"$ref": "#"}, 1))
     open_ended = record(a={"type": "integer"}, ab={"type": "null"}) | {"additionalProperties": {"type": "boolean"}}
     formats = {"anyOf": [{"type": "string", "format": name} for name in ("date", "duration", "email", "time", "uri")]}
-    for schema in (tree, open_ended, formats, {"type": "string", "pattern": "ab"}, {}):
+    for schema in (tree, open_ended, formats, {"type": "string", "pattern": "a"}, {}):
         bias = favouring(server, "\\uab@:,")["logit_bias"] | favouring(server, '"]}', 7)["logit_bias"]
         for output in outputs(server, **structured(json=json.dumps(schema)), logit_bias=bias):
             check(output, schema)
