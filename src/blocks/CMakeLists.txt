@@ -1,3 +1,3 @@
 headrace_library(blocks
-  SOURCES cache_layout.cc cost.cc inventory.cc numbers.cc weights.cc
+  SOURCES cache_layout.cc cost.cc inventory.cc numbers.cc shard.cc weights.cc
   PUBLIC headrace_core)

@@ -12,8 +12,15 @@ constexpr int kWarps = 16;
 constexpr int kRowsPerWarp = kScaleBlock / kWarps;
 constexpr int kColumnsPerLane = kScaleBlock / kWarpSize;
 
-__device__ float read_value(const Conversion& conversion, int64_t index) {
-  if (conversion.stored == nullptr) return conversion.random[conversion.first_random + index];
+__device__ float read_value(const Conversion& conversion, int row, int column) {
+  if (conversion.stored == nullptr) {
+    const WeightSlice& slice = conversion.random_slice;
+    row += slice.first_row;
+    column += slice.first_col;
+    const bool is_padding = row >= slice.whole_rows || column >= slice.whole_cols;
+    return is_padding ? 0 : conversion.random[int64_t{row} * slice.whole_cols + column];
+  }
+  const int64_t index = int64_t{row} * conversion.cols + column;
   switch (conversion.stored_dtype) {
     case DType::kBFloat16:
       return static_cast<const bf16*>(conversion.stored)[index];
@@ -41,7 +48,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) convert_kernel(Conversion c
   for (int row = 0; row < kRowsPerWarp; ++row) {
 #pragma unroll
     for (int i = 0; i < kColumnsPerLane; ++i) {
-      values[row][i] = row < rows ? read_value(conversion, index(row) + i) : 0;
+      values[row][i] = row < rows ? read_value(conversion, first_row + row, column + i) : 0;
       largest = fmaxf(largest, fabsf(values[row][i]));
     }
   }

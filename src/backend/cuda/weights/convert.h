@@ -14,7 +14,7 @@ struct Conversion {
   const void* stored = nullptr;  // On the device. Without it, the values are `random`.
   DType stored_dtype = DType::kBFloat16;
   RandomValues random{};
-  int64_t first_random = 0;  // The index of the first of these values in the whole weight.
+  WeightSlice random_slice;  // Where these rows lie among the random values.
 
   WeightFormat format = WeightFormat::kBFloat16;
   void* data = nullptr;

@@ -30,7 +30,6 @@ class WeightStore::Uploader {
   void upload(const Slab& slab) {
     if (is_packed(*slab.weight)) return copy_packed(slab);
     const Weight& weight = *slab.weight;
-    const int64_t first = int64_t{slab.first_row} * weight.cols;
     Conversion conversion{.rows = slab.rows,
                           .cols = weight.cols,
                           .format = weight.format,
@@ -38,7 +37,8 @@ class WeightStore::Uploader {
                           .scales = reinterpret_cast<float*>(slab.scales)};
     if (const auto* random = std::get_if<RandomValues>(&weight.values)) {
       conversion.random = *random;
-      conversion.first_random = first;
+      conversion.random_slice = weight.in_whole();
+      conversion.random_slice.first_row += slab.first_row;
       return convert(conversion, stream_.get());
     }
 
@@ -48,7 +48,7 @@ class WeightStore::Uploader {
       read_stored(weight, slab.first_row, slab.rows, host_.get());
     } else {
       conversion.stored_dtype = DType::kFloat32;
-      read_floats(weight, first, slab.size(), reinterpret_cast<float*>(host_.get()));
+      read_floats(weight, int64_t{slab.first_row} * weight.cols, slab.size(), reinterpret_cast<float*>(host_.get()));
     }
     send(device_.get(), host_.get(), slab.size() * size_of(conversion.stored_dtype));
     conversion.stored = device_.get();
