@@ -10,7 +10,8 @@ headrace_library(cpu
   SOURCES cpu_backend.cc executor.cc network.cc region.cc residual_stream.cc sampler.cc turn.cc weight_store.cc
           drafter/block.cc drafter/chain.cc drafter/features.cc drafter/proposer.cc
           kernels/attention.cc kernels/convolution.cc kernels/matmul.cc kernels/vector.cc
-          layers/attention.cc layers/delta_rule.cc layers/mlp.cc layers/routed_experts.cc layers/router.cc
+          layers/attention.cc layers/delta_rule.cc layers/mlp.cc layers/peer_tokens.cc
+          layers/routed_experts.cc layers/router.cc
   PUBLIC headrace_arena headrace_cpu_delta_rule
   PRIVATE hwy::hwy)
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <deque>
@@ -22,6 +23,7 @@ namespace {
 
 // A launched step with all that it points to.
 struct QueuedStep {
+  StepSize agreed;
   std::vector<Row> rows;
   std::vector<std::vector<Token>> tokens;
   std::vector<std::vector<Page>> pages;
@@ -47,14 +49,32 @@ using Command = std::variant<Binding, std::vector<PageCopy>, QueuedStep>;
 
 // The machine has other work, and a prefix cache fills whatever it is given. The caches therefore get a quarter of what
 // the weights and the scratch leave free, or up to half if one sequence needs that.
-MemoryBudget budget_for(int threads, int64_t weight_bytes, int64_t scratch_bytes) {
-  const int64_t free = available_memory();
+MemoryBudget budget_for(int threads, int ranks_on_host, int64_t weight_bytes, int64_t scratch_bytes) {
+  const int64_t free = available_memory() / ranks_on_host;
   const int64_t left = std::max<int64_t>(free - weight_bytes - scratch_bytes, 0);
   return {.device_name = fmt::format("CPU ({} thread{}, {})", threads, threads == 1 ? "" : "s", vector_target()),
           .available_bytes = free - left / 2,
           .weight_bytes = weight_bytes,
           .scratch_bytes = scratch_bytes,
           .ample_cache_bytes = left / 4};
+}
+
+// The members of a group must draw the same tokens, so they must round alike.
+Exchange exchange_of(const RankPlace& place, Collectives* collectives) {
+  if (place.layout.ranks() == 1) return {};
+  invariant(collectives != nullptr, "a shard comes with collectives");
+  std::array<char, 32> own{};
+  std::string_view(vector_target()).copy(own.data(), own.size() - 1);
+  const auto all = gather_values(*collectives, place, Scope::kAll, own);
+  for (int rank = 0; rank < place.layout.ranks(); ++rank) {
+    const int first = rank - RankPlace{place.layout, rank}.member();
+    if (all[rank] == all[first]) continue;
+    throw SetupError(
+        fmt::format("Ranks {} and {} are in one group, but their processors differ ({} and {}). Run each "
+                    "group on hosts of one kind.",
+                    first, rank, all[first].data(), all[rank].data()));
+  }
+  return {place, collectives};
 }
 
 // A step runs when it is collected, on the caller's thread and the pool's. Launching the next one thus delays no token.
@@ -65,11 +85,11 @@ class CpuBackend final : public Backend {
         poison_(options.poison),
         max_drafts_(options.max_drafts),
         traces_drafts_(options.trace_drafts),
-        executor_(usable_threads()),
+        executor_(usable_threads(options.ranks_on_host), exchange_of(model.place, options.collectives)),
         weights_(model.dtype),
         network_(model, options, weights_, executor_),
         capacity_(plan_capacity(model, options,
-                                budget_for(executor_.pool().size(), weights_.bytes(),
+                                budget_for(executor_.pool().size(), options.ranks_on_host, weights_.bytes(),
                                            executor_.workspace_bytes() + network_.scratch_bytes()))),
         arena_(all_pages() * capacity_.layout.page_bytes + kArenaSlackBytes),
         lanes_(options.max_num_seqs) {
@@ -85,9 +105,12 @@ class CpuBackend final : public Backend {
     enqueue(Binding{lane, Sampler(sampling, prompt, output)});
   }
 
-  void launch(Step step, const StepSize& /*agreed*/) override {
+  void launch(Step step, const StepSize& agreed) override {
     invariant(steps_in_flight_ < kMaxStepsInFlight, "too many steps are in flight");
-    QueuedStep queued;
+    const StepSize own = StepSize::of(step);
+    invariant(own.tokens <= agreed.tokens && own.decoding_row_tokens <= agreed.decoding_row_tokens,
+              "the agreed size covers the step");
+    QueuedStep queued{.agreed = agreed};
     for (const Row& row : step) {
       check(row);
       queued.add(row);
@@ -214,7 +237,7 @@ class CpuBackend final : public Backend {
       if (turn.tokens() > 0)
         check_pages(turn.row(), capacity_.layout);  // Its real position may lie in an earlier chunk.
     }
-    results_.push_back(network_.run(turns, arena_.data()));
+    results_.push_back(network_.run(turns, step.agreed, arena_.data()));
   }
 
   void spread(Poison poison, Step step) {

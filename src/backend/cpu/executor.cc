@@ -51,6 +51,7 @@ void Executor::divide(std::span<const T> products, Shape shape) {
   tasks_.clear();
   for (int index = 0; index < std::ssize(products); ++index) {
     const Product& product = std::invoke(shape, products[index]);
+    if (product.tokens == 0) continue;
     const int panels = product.matrix->panels();
     const int panel_step = even_piece(panels, most_panels);
     const int token_step = even_piece(product.tokens, Workspace::kRows);

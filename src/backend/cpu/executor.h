@@ -1,4 +1,5 @@
-// Spreads the work that all layers have in common over the threads, and owns their scratch.
+// Spreads the work that all layers have in common over the threads, and owns their scratch and their way to other
+// ranks.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/cpu/exchange.h"
 #include "backend/cpu/kernels/matmul.h"
 #include "backend/cpu/region.h"
 #include "backend/cpu/thread_pool.h"
@@ -52,7 +54,7 @@ struct GatedProduct {
 
 class Executor {
  public:
-  explicit Executor(int threads) : pool_(threads) {}
+  explicit Executor(int threads, const Exchange& exchange = {}) : pool_(threads), exchange_(exchange) {}
 
   // The scratch takes the threads' workspaces besides the planned bytes.
   int64_t workspace_bytes() const { return pool_.size() * int64_t{sizeof(Workspace)}; }
@@ -62,6 +64,7 @@ class Executor {
   Rows rows(Buffer buffer) const;
   Workspace& workspace(int thread) const { return reinterpret_cast<Workspace*>(scratch_.data())[thread]; }
   ThreadPool& pool() { return pool_; }
+  Exchange& exchange() { return exchange_; }
 
   // Calls `function(token)` for each token, a few to a task.
   template <typename Function>
@@ -90,6 +93,7 @@ class Executor {
   void run(Product product, const Task& task, int thread) const;
 
   ThreadPool pool_;
+  Exchange exchange_;
   Region scratch_;
   std::vector<Task> tasks_;
 };

@@ -65,7 +65,7 @@ int parse_threads(std::string_view text) {
 
 }  // namespace
 
-int usable_threads() {
+int usable_threads(int processes) {
   if (const char* text = std::getenv("OMP_NUM_THREADS"); text != nullptr && *text != '\0') return parse_threads(text);
 
   cpu_set_t mask;
@@ -78,7 +78,7 @@ int usable_threads() {
     limit(number_in(folder / "cpu.max"), number_in(folder / "cpu.max", 1));
     limit(number_in(folder / "cpu.cfs_quota_us"), number_in(folder / "cpu.cfs_period_us"));
   }
-  return static_cast<int>(std::clamp<int64_t>(threads, 1, kMaxThreads));
+  return static_cast<int>(std::clamp<int64_t>(threads / processes, 1, kMaxThreads));
 }
 
 int64_t available_memory() {

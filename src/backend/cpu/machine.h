@@ -5,8 +5,9 @@
 
 namespace headrace::cpu {
 
-// OMP_NUM_THREADS if it is set; otherwise the cores in the affinity mask, at most the cgroup's quota.
-int usable_threads();
+// OMP_NUM_THREADS if it is set; otherwise the cores in the affinity mask, at most the cgroup's quota, and of those
+// an equal share for each of `processes`.
+int usable_threads(int processes = 1);
 
 // The bytes that can be allocated without swapping or passing the cgroup's limit.
 int64_t available_memory();

@@ -39,7 +39,8 @@ Network::Network(const Model& model, const BackendOptions& options, WeightStore&
   scratch_bytes_ = std::max(setup.transient_bytes, setup.scratch.bytes());
 }
 
-StepResult Network::run(std::span<Turn> turns, std::byte* arena) {
+StepResult Network::run(std::span<Turn> turns, const StepSize& agreed, std::byte* arena) {
+  left_ = agreed;
   std::ranges::fill(reached_experts_, 0);
   int filled = 0;
   for (Turn& turn : turns) {
@@ -56,16 +57,26 @@ StepResult Network::run(std::span<Turn> turns, std::byte* arena) {
       filled += tokens;
     }
   }
-  if (filled > 0) run_pass(arena);
+  while (left_.tokens > 0) run_pass(arena);
 
-  StepResult result{.distinct_experts = std::ranges::count(std::span(reached_experts_).first(target_experts_), 1)};
+  StepResult result{.distinct_experts = std::ranges::count(std::span(reached_experts_).first(target_experts_), 1),
+                    .traffic = executor_.exchange().take_traffic()};
   for (const Turn& turn : turns) turn.report(result);
   return result;
 }
 
+// All groups make the same passes, without knowing one another's rows: a pass that leaves tokens over is full, but for
+// less than a decoding row.
+int Network::next_peer_tokens() {
+  const int most = std::min(left_.tokens, max_tokens_);
+  left_.tokens -= left_.tokens == most ? most : most - std::max(left_.decoding_row_tokens - 1, 0);
+  return most;
+}
+
 void Network::run_pass(std::byte* arena) {
   const Pass pass{.segments = segments_,
-                  .tokens = segments_.back().first_token + segments_.back().tokens,
+                  .tokens = segments_.empty() ? 0 : segments_.back().first_token + segments_.back().tokens,
+                  .peer_tokens = next_peer_tokens(),
                   .residual = stream_->sum(executor_),
                   .input = executor_.rows(input_),
                   .arena = arena,

@@ -25,7 +25,7 @@ class Network {
 
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
-  StepResult run(std::span<Turn> turns, std::byte* arena);
+  StepResult run(std::span<Turn> turns, const StepSize& agreed, std::byte* arena);
 
  private:
   // Consecutive tokens of the pass whose logits are wanted: one that is scored, or all after which a row may draw.
@@ -36,6 +36,7 @@ class Network {
     int first_row = 0;  // In its tile of logits.
   };
 
+  int next_peer_tokens();
   void run_pass(std::byte* arena);
   void embed(const Pass& pass);
   Rows read_stream(const Pass& pass, int site);
@@ -54,6 +55,7 @@ class Network {
   Buffer input_;
   int64_t scratch_bytes_ = 0;
 
+  StepSize left_;  // The most that any group still has to run of the step.
   std::vector<Segment> segments_;
   std::vector<Turn*> turns_;  // Of each segment.
   std::vector<Reading> readings_;

@@ -144,7 +144,7 @@ class GatedOutput {
       const size_t width = output_->inputs;
       executor.for_tokens(pass.tokens, [&](int token) { apply_sigmoid_gate({mixed[token], width}, gate.out[token]); });
     }
-    executor.multiply({pass.into_residual(output_, mixed)});
+    pass.add_over_group(executor, output_, mixed);
   }
 
  private:

@@ -100,7 +100,7 @@ class DeltaRuleLayer final : public Layer {
         normalize_and_gate(mixed[token] + head * kHeadSize, in.gate[token] + head * kHeadSize);
       }
     });
-    executor.multiply({pass.into_residual(output_, mixed)});
+    pass.add_over_group(executor, output_, mixed);
   }
 
   template <typename Function>

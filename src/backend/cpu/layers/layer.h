@@ -37,17 +37,27 @@ struct Segment {
   }
 };
 
-// As much of a step as goes through the layers at once.
+// As much of a step as goes through the layers at once. It is empty where only other groups have tokens.
 struct Pass {
   std::span<const Segment> segments;
   int tokens = 0;
-  Rows residual;  // The stream's sum.
-  Rows input;     // What the layer reads of the stream, after its norm.
+  int peer_tokens = 0;  // No group has more in this pass.
+  Rows residual;        // The stream's sum.
+  Rows input;           // What the layer reads of the stream, after its norm.
   std::byte* arena = nullptr;
   std::span<uint8_t> reached_experts;  // A flag for each routed expert of the model, over the whole step.
 
   Product into_residual(const Matrix* matrix, Rows in) const {
     return {.matrix = matrix, .in = in, .out = residual, .tokens = tokens, .accumulates = true};
+  }
+
+  // Adds a block's output, of which `add_part` adds this rank's part to `residual`.
+  template <typename AddPart>
+  void add_over_group(Executor& executor, const AddPart& add_part) const {
+    executor.exchange().add_parts(residual, tokens, add_part);
+  }
+  void add_over_group(Executor& executor, const Matrix* matrix, Rows in) const {
+    add_over_group(executor, [&] { executor.multiply({into_residual(matrix, in)}); });
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/layers/peer_tokens.h"
 #include "backend/cpu/layers/routed_experts.h"
 #include "backend/cpu/layers/router.h"
 
@@ -37,10 +38,16 @@ class FeedForwardLayer final : public Layer {
       : Layer(block.norm), mlp_(block.mlp, std::nullopt, setup) {}
 
  private:
-  void add_output(const Pass& pass, Executor& executor) override { mlp_.add_output(pass, executor); }
+  void add_output(const Pass& pass, Executor& executor) override {
+    pass.add_over_group(executor, [&] { mlp_.add_output(pass, executor); });
+  }
 
   DenseMlp mlp_;
 };
+
+int groups_served(const Experts& block, const LayerSetup& setup) {
+  return block.spans_groups ? setup.model.place.layout.data : 1;
+}
 
 class ExpertsLayer final : public Layer {
  public:
@@ -48,14 +55,16 @@ class ExpertsLayer final : public Layer {
       : Layer(block.norm),
         logits_(block.router, setup),
         router_(block),
-        routed_(block, setup.max_tokens * block.active, setup.weights, setup.scratch),
+        routed_(block, groups_served(block, setup) * setup.max_tokens * block.active, setup.weights, setup.scratch),
         picks_(setup.max_tokens * block.active),
         active_(block.active),
         first_expert_(setup.routed_experts) {
     if (const auto& latent = block.latent) {
-      latent_.emplace(Latent{Projection(latent->down, setup), setup.add_buffer(latent->down.rows), Norm(latent->norm),
-                             setup.weights.add(latent->up)});
+      latent_.emplace(Latent{Projection(latent->down, setup),
+                             setup.add_buffer(round_up(latent->down.rows, kPanelWidth) + latent->up.rows),
+                             Norm(latent->norm), setup.weights.add(latent->up)});
     }
+    if (block.spans_groups) peers_.emplace(block, setup);
     if (block.shared) shared_.emplace(*block.shared, block.shared_gate, setup);
     setup.routed_experts += static_cast<int>(block.routed.size());
   }
@@ -63,7 +72,7 @@ class ExpertsLayer final : public Layer {
  private:
   struct Latent {
     Projection down;
-    Buffer sum;
+    Buffer sums;  // m | the shared expert's output
     Norm norm;
     const Matrix* up;
   };
@@ -73,12 +82,14 @@ class ExpertsLayer final : public Layer {
     if (latent_) {
       add_latent(pass, executor, *latent_, picks);
     } else {
-      routed_.add_token_major(pass.input, picks, pass.residual, executor);
+      pass.add_over_group(executor, [&] {
+        add_routed(pass, pass.input, picks, pass.residual, executor);
+        if (shared_) shared_->add_output(pass, executor);
+      });
     }
     for (int i = 0; i < std::ssize(routed_.counts()); ++i) {
       if (routed_.counts()[i] > 0) pass.reached_experts[first_expert_ + i] = 1;
     }
-    if (shared_) shared_->add_output(pass, executor);
   }
 
   std::span<const Pick> route(const Pass& pass, Executor& executor) {
@@ -90,19 +101,35 @@ class ExpertsLayer final : public Layer {
     return picks;
   }
 
+  void add_routed(const Pass& pass, Rows in, std::span<const Pick> picks, Rows sum, Executor& executor) {
+    if (peers_) return peers_->add(routed_, pass, in, picks, sum, executor);
+    routed_.add_token_major(in, picks, sum, executor);
+  }
+
+  // The norm needs the finished sum. What follows it is the same on all ranks, so one collective serves the block.
   void add_latent(const Pass& pass, Executor& executor, const Latent& latent, std::span<const Pick> picks) {
     const Product down = latent.down.of(pass.input, pass.tokens, executor);
     executor.multiply({down});
-    const Rows sum = executor.rows(latent.sum);
-    std::fill(sum[0], sum[pass.tokens], 0.0F);
-    routed_.add_token_major(down.out, picks, sum, executor);
-    executor.for_tokens(pass.tokens, [&](int token) { latent.norm.apply(sum[token], sum[token]); });
-    executor.multiply({pass.into_residual(latent.up, sum)});
+    const Rows sums = executor.rows(latent.sums);
+    Pass aside = pass;
+    aside.residual = sums.from(0, round_up(latent.up->inputs, kPanelWidth));
+    std::fill(sums[0], sums[pass.tokens], 0.0F);
+    add_routed(pass, down.out, picks, sums, executor);
+    if (shared_) shared_->add_output(aside, executor);
+    executor.exchange().sum(sums, pass.tokens);
+
+    const size_t hidden = latent.up->outputs;
+    executor.for_tokens(pass.tokens, [&](int token) {
+      latent.norm.apply(sums[token], sums[token]);
+      add_scaled({aside.residual[token], hidden}, 1, pass.residual[token]);
+    });
+    executor.multiply({pass.into_residual(latent.up, sums)});
   }
 
   Projection logits_;
   Router router_;
   RoutedExperts routed_;
+  std::optional<PeerTokens> peers_;
   std::optional<Latent> latent_;
   std::optional<DenseMlp> shared_;
   std::vector<Pick> picks_;

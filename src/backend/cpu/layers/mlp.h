@@ -26,6 +26,7 @@ class DenseMlp {
  public:
   DenseMlp(const GatedMlp& mlp, const std::optional<Weight>& output_gate, LayerSetup& setup);
 
+  // Only this rank's part of it.
   void add_output(const Pass& pass, Executor& executor) const;
 
  private:

@@ -61,7 +61,7 @@ void RoutedExperts::add_token_major(Rows in, std::span<const Pick> picks, Rows s
   const size_t width = held_.front().down->outputs;
   executor.for_tokens(static_cast<int>(picks.size()) / block_.active, [&](int token) {
     for (int i = token * block_.active; i < (token + 1) * block_.active; ++i) {
-      if (block_.held_index(picks[i].expert) == Experts::kNotHeld) continue;
+      if (held_index(picks[i]) == Experts::kNotHeld) continue;
       add_scaled({down[row_of_pick_[i]], width}, block_.scales_input ? 1 : picks[i].weight, sum[token]);
     }
   });
@@ -71,11 +71,11 @@ void RoutedExperts::sort_by_expert(std::span<const Pick> picks) {
   invariant(picks.size() <= row_of_pick_.size(), "the picks fit their scratch");
   std::ranges::fill(counts_, 0);
   for (const Pick& pick : picks) {
-    if (const int index = block_.held_index(pick.expert); index != Experts::kNotHeld) ++counts_[index];
+    if (const int index = held_index(pick); index != Experts::kNotHeld) ++counts_[index];
   }
   std::exclusive_scan(counts_.begin(), counts_.end(), next_row_.begin(), 0);
   for (int i = 0; i < std::ssize(picks); ++i) {
-    const int index = block_.held_index(picks[i].expert);
+    const int index = held_index(picks[i]);
     if (index == Experts::kNotHeld) continue;
     const int row = row_of_pick_[i] = next_row_[index]++;
     token_of_row_[row] = i / block_.active;

@@ -43,6 +43,9 @@ class RoutedExperts {
     Rows out;
   };
 
+  int held_index(Pick pick) const {
+    return pick.expert == Pick::kNone ? Experts::kNotHeld : block_.held_index(pick.expert);
+  }
   void sort_by_expert(std::span<const Pick> picks);
   // `batch_of(index, first_row)` describes a held expert's tokens, given how many those before it have.
   template <typename BatchOf>

@@ -8,6 +8,8 @@
 namespace headrace::cpu {
 
 struct Pick {
+  static constexpr int kNone = -1;  // For a row of padding.
+
   int expert = 0;  // Among all of the block's, held or not.
   float weight = 0;
 };
