@@ -94,6 +94,24 @@ PrefillFlops prefill_flops(const Model& model, int tokens) {
   return flops;
 }
 
+Traffic needed_traffic(const Model& model, int tokens, int draws) {
+  const RankLayout& layout = model.place.layout;
+  Traffic traffic;
+  const auto exchange = [&](int64_t rows, int width) { traffic.add(rows * width * size_of(DType::kFloat32)); };
+  for (const Block& block : model.blocks) {
+    const auto* experts = std::get_if<Experts>(&block);
+    const int routed_width = experts != nullptr ? experts->routed.front().down.rows : 0;
+    if (experts != nullptr && experts->spans_groups) {
+      exchange(int64_t{layout.data} * tokens, routed_width + 2 * experts->active);  // A pick is an id and a weight.
+      exchange(int64_t{layout.data} * tokens, routed_width);
+    }
+    const bool has_latent = experts != nullptr && experts->latent;
+    if (layout.tensor > 1) exchange(tokens, model.hidden_size + (has_latent ? routed_width : 0));
+  }
+  if (layout.tensor > 1 && draws > 0) exchange(draws, layout.tensor * model.logits.head.rows);
+  return traffic;
+}
+
 int count_expert_blocks(const Model& model) {
   return static_cast<int>(std::ranges::count_if(model.blocks, is_experts));
 }

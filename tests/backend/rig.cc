@@ -106,8 +106,8 @@ int Rig::room_at(int position) const {
   return capacity.layout.chunks ? std::min(left, capacity.layout.chunks->room_at(position)) : left;
 }
 
-void Rig::submit(std::vector<Row> rows) {
-  backend_->launch(rows);
+void Rig::submit(std::vector<Row> rows, std::optional<StepSize> agreed) {
+  backend_->launch(rows, agreed.value_or(StepSize::of(rows)));
   drain();
   if (std::ranges::any_of(rows, &Row::constrained)) {
     backend_->constrain([&](std::span<uint32_t> masks) { fill_masks(rows, masks); });

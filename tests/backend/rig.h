@@ -57,7 +57,7 @@ class Rig {
   int room_at(int position) const;
 
   // Launches a step and then, as the engine does, collects the one before it and supplies the masks.
-  void submit(std::vector<Row> rows);
+  void submit(std::vector<Row> rows, std::optional<StepSize> agreed = {});
   // Collects the step in flight, if there is one. All results are filed under their sequences.
   StepResult drain();
   bool is_idle() const { return !in_flight_; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,8 +13,9 @@ namespace headrace::testing {
 
 class Builder {
  public:
-  Builder(int hidden, WeightFormat format)
+  Builder(int hidden, WeightFormat format, int members = 1)
       : hidden_(hidden),
+        members_(members),
         expert_format_(format),
         format_(is_4bit(format) || format == WeightFormat::kFp8Channel ? WeightFormat::kBFloat16 : format) {}
 
@@ -43,6 +45,7 @@ class Builder {
   }
 
   DeltaRule kimi_delta_attention(int heads, std::optional<float> lower_bound = std::nullopt) {
+    heads = std::lcm(heads, members_);
     DeltaRule block = delta_rule(heads, heads);
     block.decay = DeltaRule::ChannelDecay{low_rank(block.value.rows), lower_bound};
     block.decay_bias = vector(block.value.rows, -3, 4);  // From a memory of hundreds of tokens to almost none.
@@ -51,6 +54,7 @@ class Builder {
   }
 
   DeltaRule gated_delta_net(int heads, int key_heads) {
+    heads = std::lcm(heads, members_);
     DeltaRule block = delta_rule(heads, key_heads);
     block.decay = DeltaRule::HeadDecay{matrix(heads, hidden_)};
     block.decay_bias = vector(heads, -4, 2);  // Long memories, so that an early fault still shows late.
@@ -61,13 +65,14 @@ class Builder {
 
   DeltaRule partly_quantized_delta_net(int heads, int key_heads) {
     DeltaRule block = gated_delta_net(heads, key_heads);
-    block.decay = DeltaRule::HeadDecay{unquantized(heads, hidden_)};
-    block.beta = unquantized(heads, hidden_);
+    block.decay = DeltaRule::HeadDecay{unquantized(block.heads, hidden_)};
+    block.beta = unquantized(block.heads, hidden_);
     return block;
   }
 
   LatentAttention latent_attention(int heads) {
     using Block = LatentAttention;
+    heads = std::lcm(heads, members_);
     return {.norm = norm(hidden_),
             .heads = heads,
             .scale = 1 / std::sqrt(192.0F),
@@ -92,6 +97,7 @@ class Builder {
   }
 
   GroupedAttention grouped_attention(int heads, int kv_heads, int size, bool has_head_norms) {
+    heads = std::lcm(heads, members_);
     GroupedAttention block{.norm = norm(hidden_),
                            .heads = heads,
                            .kv_heads = kv_heads,
@@ -111,7 +117,7 @@ class Builder {
 
   GroupedAttention gated_attention(int heads, int kv_heads, int size) {
     GroupedAttention block = grouped_attention(heads, kv_heads, size, true);
-    block.gate = matrix(heads * size, hidden_);
+    block.gate = matrix(block.heads * size, hidden_);
     block.frequencies.resize(size / 8);
     return block;
   }
@@ -229,7 +235,7 @@ class Builder {
             .output = matrix(hidden_, heads * kHeadSize)};
   }
 
-  int hidden_;
+  int hidden_, members_;
   WeightFormat expert_format_, format_;
   std::optional<Situ> situ_;
   int count_ = 0;

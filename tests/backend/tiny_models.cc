@@ -44,9 +44,9 @@ StoredValues stored(DType dtype, const std::vector<T>& values) {
 
 }  // namespace
 
-Model tiny_model(Family family, WeightFormat format, std::optional<DrafterKind> drafter) {
+Model tiny_model(Family family, WeightFormat format, std::optional<DrafterKind> drafter, int members) {
   const int hidden = family == Family::kDense ? 192 : 256;
-  Builder make(hidden, format);
+  Builder make(hidden, format, members);
   Model model{.hidden_size = hidden,
               .vocabulary_size = kTinyVocabulary,
               .max_positions = kTinyPositions,

@@ -36,7 +36,8 @@ inline constexpr int kTinyPositions = 320;
 
 // A family's weights have the same values before rounding in each format. With kFloat32 its activations are fp32 too.
 // As in published models, kFp8Channel, kInt4 and kMxfp4 are for the routed experts, and the rest is then BF16.
-Model tiny_model(Family family, WeightFormat format, std::optional<DrafterKind> drafter = {});
+// The heads are made many enough to divide among a group of `members`.
+Model tiny_model(Family family, WeightFormat format, std::optional<DrafterKind> drafter = {}, int members = 1);
 
 std::vector<Experts*> expert_blocks(Model& model);
 
