@@ -57,8 +57,10 @@ int64_t bytes_saved_by_fp8(const Model& model) {
   return saved;
 }
 
-int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) {
-  return std::max<int64_t>(budget.available_bytes - budget.weight_bytes - budget.scratch_bytes, 0) / layout.page_bytes;
+int64_t affordable_pages(const BackendOptions& options, const MemoryBudget& budget, const CacheLayout& layout) {
+  const int64_t left = std::max<int64_t>(budget.available_bytes - budget.weight_bytes - budget.scratch_bytes, 0);
+  const double allowed = options.free_memory_fraction * static_cast<double>(left + budget.withheld_bytes);
+  return std::min(left, static_cast<int64_t>(allowed)) / layout.page_bytes;
 }
 
 [[noreturn]] void refuse_for_memory(const Model& model, const BackendOptions& options, const MemoryBudget& budget,
@@ -66,7 +68,7 @@ int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) 
   const int64_t cache_bytes = needed_pages * layout.page_bytes;
   const int64_t needed = budget.weight_bytes + budget.scratch_bytes + cache_bytes;
   const int64_t shortfall = needed - budget.available_bytes;
-  const int64_t fitting_pages = affordable_pages(budget, layout);
+  const int64_t fitting_pages = affordable_pages(options, budget, layout);
   const int64_t fitting_tokens = layout.tokens_in(fitting_pages);
 
   std::vector<std::string> remedies;
@@ -78,6 +80,7 @@ int64_t affordable_pages(const MemoryBudget& budget, const CacheLayout& layout) 
   if (shortfall <= budget.withheld_bytes) {
     remedies.push_back(fmt::format("--gpu-memory-utilization above {}", options.gpu_memory_utilization));
   }
+  if (options.free_memory_fraction < 1) remedies.emplace_back("a higher --free-gpu-memory-fraction");
   if (shortfall < budget.scratch_bytes) remedies.emplace_back("a lower --max-num-batched-tokens or --max-num-seqs");
 
   throw SetupError(fmt::format(
@@ -134,7 +137,7 @@ Capacity plan_capacity(const Model& model, const BackendOptions& options, const 
                                  options.max_model_len ? " Raise it, or lower --max-model-len." : ""));
   }
   const int64_t needed_pages = options.pages ? *options.pages : least_pages;
-  const int64_t affordable = affordable_pages(budget, layout);
+  const int64_t affordable = affordable_pages(options, budget, layout);
   if (affordable < needed_pages) refuse_for_memory(model, options, budget, layout, needed_pages);
 
   const int longest = options.max_model_len.value_or(model.max_positions);

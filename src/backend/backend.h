@@ -28,10 +28,11 @@ struct BackendOptions {
   // If set, a sequence this long must fit. If not, it is the model's limit or what fits, whichever is less.
   std::optional<int> max_model_len;
   double gpu_memory_utilization = 0.9;
-  std::optional<int> pages;   // The arena's size, in place of what memory allows.
-  int64_t spill_bytes = 0;    // Host memory for pages that the prefix cache moves out of the arena.
-  int max_drafts = 0;         // For a row. No fewer than the model's drafter makes.
-  bool trace_drafts = false;  // For tests of a drafter, whose faults show nowhere else.
+  double free_memory_fraction = 1;  // The arena's greatest share of what the weights and the scratch leave free.
+  std::optional<int> pages;         // The arena's size, in place of what memory allows.
+  int64_t spill_bytes = 0;          // Host memory for pages that the prefix cache moves out of the arena.
+  int max_drafts = 0;               // For a row. No fewer than the model's drafter makes.
+  bool trace_drafts = false;        // For tests of a drafter, whose faults show nowhere else.
   bool enforce_eager = false;
   std::optional<Poison> poison;
   std::function<void(int64_t done, int64_t total)> on_progress;  // Of loading weights; may be empty.

@@ -13,6 +13,7 @@
 #include "cli/transcript.h"
 #include "core/error.h"
 #include "server/json_writer.h"
+#include "server/random_id.h"
 
 namespace headrace {
 namespace {
@@ -114,9 +115,11 @@ std::optional<std::string> read_message(LineReader& reader) {
 int run_chat(ServerOptions server_options, const ChatOptions& options) {
   LineReader reader;
   server_options.port = 0;
+  const std::string key = random_id();  // Other users of the machine can reach the port.
+  server_options.service.api_keys = {key};
   Server server(server_options);
   Transcript transcript;
-  Chat chat({.port = server.port(), .path = "/v1/chat/completions"}, options, transcript);
+  Chat chat({.port = server.port(), .path = "/v1/chat/completions", .api_key = key}, options, transcript);
   if (reader.is_terminal()) {
     catch_interrupts();
     transcript.note("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.");

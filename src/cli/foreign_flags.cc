@@ -140,6 +140,7 @@ constexpr Missing kMissingValues[] = {
     {"--master-port", kOneMachine},
     {"--max-beam-width", "there is no beam search", {"1"}},
     {"--max-logprobs", "a token shows up to 20 alternatives", {"20"}},
+    {"--max-num-queued-tokens", "the queue is bounded by --max-num-queued-reqs"},
     {"--nnodes", kOneMachine, {"1"}},
     {"--node-rank", kOneMachine, {"0"}},
     {"--pipeline-parallel-size", "layers are not split into stages", {"1"}},

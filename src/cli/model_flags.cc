@@ -56,6 +56,8 @@ void add_capacity_flags(Flags& flags, BackendOptions& options) {
               fmt::format("Tokens in a step ({})", options.max_num_batched_tokens));
   flags.share("--gpu-memory-utilization", options.gpu_memory_utilization,
               fmt::format("The share of GPU memory to use ({})", options.gpu_memory_utilization));
+  flags.share("--free-gpu-memory-fraction", options.free_memory_fraction,
+              "The cache's greatest share of what the model leaves free (1)");
   flags.count("--num-gpu-blocks-override", options.pages, "Pages in the cache, in place of what memory allows");
   flags.toggle("--enforce-eager", options.enforce_eager, "Launch kernels without CUDA graphs");
 }
@@ -114,8 +116,10 @@ void add_conversation_flags(Flags& flags, ServerOptions& options) {
                 }
                 options.chat_template = file;
               });
-  for (const char* flag :
-       {"--tool-call-parser", "--reasoning-parser", "--enable-auto-tool-choice", "--chat-template"}) {
+  add_json_flag(flags, "--default-chat-template-kwargs", options.default_template_kwargs,
+                "Variables for the chat template, which a request can override");
+  for (const char* flag : {"--tool-call-parser", "--reasoning-parser", "--enable-auto-tool-choice", "--chat-template",
+                           "--default-chat-template-kwargs"}) {
     require_tokenizer(flags, flag, options);
   }
 }

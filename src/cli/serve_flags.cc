@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <string>
 #include <vector>
@@ -25,6 +27,29 @@ void add_network_flags(Flags& flags, ServerOptions& options) {
                [&options](const std::vector<std::string>& names) { options.served_model_names = names; });
 }
 
+void add_key_flag(Flags& flags, std::vector<std::string>& keys) {
+  if (const char* key = std::getenv("VLLM_API_KEY"); key != nullptr && *key != '\0') keys = {key};
+  flags.values("--api-key", "KEY", "Keys of which a request must have one (VLLM_API_KEY)",
+               [&keys](const std::vector<std::string>& given) {
+                 // Most likely a script's variable is not set, and the server must not be left open for that.
+                 if (std::ranges::count(given, "") > 0) throw UsageError("--api-key must not be empty");
+                 keys = given;
+               });
+}
+
+void add_service_flags(Flags& flags, ServerOptions& options) {
+  constexpr double kDay = 24 * 3600;
+  ServiceOptions& service = options.service;
+  add_key_flag(flags, service.api_keys);
+  flags.count("--max-num-queued-reqs", service.max_open_choices,
+              fmt::format("Requests that may run or wait; further ones get a 429 ({})", service.max_open_choices));
+  flags.number("--shutdown-timeout", options.shutdown_timeout, 0.0, kDay,
+               fmt::format("Seconds that open requests get to finish after SIGTERM ({})", options.shutdown_timeout));
+  flags.number("--step-timeout", service.step_timeout, 0.1, kDay,
+               "Seconds without a step after which /health fails (60 on a GPU, 300 on the CPU)");
+  flags.toggle("--enable-log-requests", service.logs_requests, "Log each request's id, outcome and counts of tokens");
+}
+
 }  // namespace
 
 void add_serve_flags(Flags& flags, ServerOptions& options) {
@@ -32,6 +57,7 @@ void add_serve_flags(Flags& flags, ServerOptions& options) {
   add_conversation_flags(flags, options);
   add_sampling_flags(flags, options);
   add_network_flags(flags, options);
+  add_service_flags(flags, options);
   add_foreign_flags(flags);
 }
 

@@ -119,9 +119,10 @@ class Engine::Loop {
   }
 
   void update_stats() {
-    stats_ = pipeline_.stats();
+    const int64_t earlier_steps = std::exchange(stats_, pipeline_.stats()).steps;
     stats_.failed = failure_ != nullptr;
-    busy_since_ = has_work() ? std::optional(Clock::now()) : std::nullopt;
+    if (!busy_since_ || stats_.steps > earlier_steps) busy_since_ = Clock::now();
+    if (!has_work()) busy_since_.reset();
   }
 
   const std::unique_ptr<Backend> backend_;

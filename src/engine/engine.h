@@ -1,7 +1,10 @@
 // Turns token prompts into streams of tokens: the scheduler and a back end, driven by a thread of their own.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -48,6 +51,7 @@ struct Progress {
   std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // If set, no more follows.
   int cached_tokens = 0;               // How much of the prompt came from the prefix cache. The same every time.
+  std::chrono::steady_clock::time_point admission = {};  // When its first step was launched.
 };
 
 struct DraftStats {
@@ -55,6 +59,19 @@ struct DraftStats {
   int64_t verified = 0;
   int64_t accepted = 0;
   std::array<int64_t, kMaxDrafts> accepted_at = {};  // By a draft's place in its row.
+};
+
+// How many steps had 1 token, up to 2, up to 4, and so on. The last class has no bound.
+struct StepSizes {
+  static constexpr int kClasses = 16;
+
+  void add(unsigned step_tokens) {
+    ++counts[std::min<int>(std::bit_width(step_tokens - 1), kClasses - 1)];
+    tokens += step_tokens;
+  }
+
+  std::array<int64_t, kClasses> counts = {};
+  int64_t tokens = 0;
 };
 
 struct EngineStats {
@@ -71,8 +88,9 @@ struct EngineStats {
   int64_t steps = 0;
   int64_t decode_steps = 0;             // Steps with only decoding rows.
   int64_t decode_distinct_experts = 0;  // StepResult::distinct_experts, summed over those steps.
+  StepSizes step_sizes;
   DraftStats drafts;
-  double step_seconds = 0;  // How long the present step has taken so far. It grows without end if the device hangs.
+  double step_seconds = 0;  // How long there has been work and no step has ended. It grows if the device hangs.
   bool failed = false;      // The back end threw, and the engine serves no more.
 };
 

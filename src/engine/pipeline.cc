@@ -7,6 +7,12 @@
 namespace headrace {
 namespace {
 
+unsigned count_tokens(const Plan& plan) {
+  unsigned tokens = 0;
+  for (const Row& row : plan.rows) tokens += row.token_count();
+  return tokens;
+}
+
 void count_drafts(const Run& run, DraftStats& stats) {
   if (run.verified == 0) return;
   ++stats.rounds;
@@ -58,7 +64,9 @@ void Pipeline::launch_steps() {
 
 void Pipeline::launch(Plan& plan) {
   for (const Admission& admission : plan.admissions) {
-    backend_.bind(admission.lane, open_.at(admission.sequence).sampling, admission.prompt, admission.output);
+    Open& open = open_.at(admission.sequence);
+    if (!open.admission) open.admission = std::chrono::steady_clock::now();
+    backend_.bind(admission.lane, open.sampling, admission.prompt, admission.output);
   }
   if (policy_) {
     scheduler_.add_drafts(plan, policy_->wish(plan, scheduler_));
@@ -66,6 +74,7 @@ void Pipeline::launch(Plan& plan) {
   }
   masker_.mark_rows(plan);
   backend_.launch(plan.rows);
+  totals_.step_sizes.add(count_tokens(plan));
   if (scheduler_.steps_in_flight() == 1) masker_.fill_masks(backend_);
 }
 
@@ -96,6 +105,7 @@ std::optional<Progress> Pipeline::take(const RowResult& row) {
   Open& open = open_.at(row.sequence);
   std::optional<Progress> progress = open.output.take(row);
   if (!progress) return std::nullopt;
+  progress->admission = *open.admission;
   totals_.prompt_tokens += std::exchange(open.uncounted_prompt_tokens, 0);
   totals_.generated_tokens += std::ssize(progress->tokens);
   count_drafts(row.run, totals_.drafts);

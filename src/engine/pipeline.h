@@ -1,6 +1,7 @@
 // Keeps a back end fed: the next step is planned and queued while the present one runs. It has no thread of its own.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
@@ -42,6 +43,7 @@ class Pipeline {
     Sampling sampling;
     SequenceOutput output;
     int uncounted_prompt_tokens;  // A prompt counts once, when it has run, however often it is recomputed.
+    std::optional<std::chrono::steady_clock::time_point> admission = {};
   };
 
   void launch(Plan& plan);

@@ -19,10 +19,26 @@
 namespace headrace {
 namespace {
 
-// Past this, the device is taken to hang. A full prefill step on a slow CPU can take minutes.
-constexpr double kLongestStepSeconds = 300;
-
 HttpResponse json(std::string body) { return {.body = std::move(body)}; }
+
+// Its time does not tell how much of the key was right.
+bool is_key(std::string_view key, std::string_view given) {
+  size_t difference = key.size() ^ given.size();
+  for (size_t index = 0; index < given.size(); ++index) {
+    difference |= static_cast<unsigned char>(given[index] ^ key[index % key.size()]);
+  }
+  return difference == 0;
+}
+
+// The task belongs to the connection, so a client that leaves frees at once what waited for a thread.
+void run_unless_left(WorkerPool& pool, const Exchange& exchange, std::function<void()> task) {
+  auto owned = std::make_shared<std::function<void()>>(std::move(task));
+  const std::weak_ptr weak = owned;
+  exchange.own(std::move(owned));
+  pool.post([weak] {
+    if (const auto wanted = weak.lock()) (*wanted)();
+  });
+}
 
 std::shared_ptr<const Grammar> compile(const Request& request, const ServedModel& model) {
   try {
@@ -39,12 +55,13 @@ Job constrained(Job job, const Grammar& grammar) {
 
 }  // namespace
 
-Api::Api(const ServedModel& model, Engine& engine, HttpServer& http)
+Api::Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOptions options)
     : model_(model),
       engine_(engine),
       http_(http),
+      options_(std::move(options)),
       metrics_(model.names.front(), engine.capacity(), engine.speculation().max_drafts),
-      dispatcher_(engine, http, metrics_, model.tokenizer),
+      dispatcher_(engine, http, metrics_, model.tokenizer, options_),
       routes_(make_routes()) {}
 
 std::vector<Api::Route> Api::make_routes() {
@@ -75,6 +92,15 @@ std::vector<Api::Route> Api::make_routes() {
   };
 }
 
+std::optional<HttpResponse> Api::screen(const HttpRequest& head) const {
+  if (head.path == "/metrics") return std::nullopt;
+  if (http_.draining()) return refusal(head.path, 503, kStoppingMessage);
+  if (head.path == "/health" || options_.api_keys.empty()) return std::nullopt;
+  if (std::ranges::find_first_of(options_.api_keys, head.keys, is_key) != options_.api_keys.end()) return std::nullopt;
+  return refusal(head.path, 401,
+                 "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`");
+}
+
 void Api::handle(HttpRequest request, Exchange exchange) {
   const auto route = std::ranges::find(routes_, request.path, &Route::path);
   if (route == routes_.end())
@@ -84,15 +110,17 @@ void Api::handle(HttpRequest request, Exchange exchange) {
   }
   if (route->pool == nullptr) return conclude(run(*route, request), exchange);
 
-  route->pool->post([this, route, request = std::move(request), exchange = std::move(exchange),
-                     arrival = std::chrono::steady_clock::now()] {
-    if (exchange.abandoned()) return;
+  auto read = [this, route, request = std::move(request), exchange,
+               arrival = std::chrono::steady_clock::now()]() mutable {
     Outcome outcome = run(*route, request);
-    Job* job = std::get_if<Job>(&outcome);
-    if (job != nullptr) job->arrival = arrival;
-    if (job != nullptr && job->request->grammar) return constrain(*route, std::move(*job), exchange);
+    if (Job* job = std::get_if<Job>(&outcome)) {
+      job->id = request.request_id;
+      job->arrival = arrival;
+      if (job->request->grammar) return constrain(*route, std::move(*job), exchange);
+    }
     hand_over(std::move(outcome), exchange);
-  });
+  };
+  run_unless_left(*route->pool, exchange, std::move(read));
 }
 
 // A grammar that is not at hand waits for its turn to be compiled.
@@ -100,8 +128,14 @@ void Api::constrain(const Route& route, Job job, const Exchange& exchange) {
   if (const auto grammar = model_.grammars->find(*job.request->grammar)) {
     return hand_over(constrained(std::move(job), *grammar), exchange);
   }
-  grammar_pool_.post([this, &route, job = std::move(job), exchange]() mutable {
-    if (exchange.abandoned()) return;
+  http_.post(
+      [this, &route, job = std::move(job), exchange]() mutable { compile_later(route, std::move(job), exchange); });
+}
+
+void Api::compile_later(const Route& route, Job job, const Exchange& exchange) {
+  const auto share = std::make_shared<MemoryBudget::Share>(http_.budget());
+  if (!share->grow(bytes_to_run(job))) return exchange.respond(refusal(route.path, 503, kOverBudgetMessage));
+  run_unless_left(grammar_pool_, exchange, [this, &route, job = std::move(job), exchange, share]() mutable {
     const auto compile_and_constrain = [&] {
       const std::shared_ptr<const Grammar> grammar = compile(*job.request, model_);
       return constrained(std::move(job), *grammar);
@@ -114,11 +148,12 @@ void Api::hand_over(Outcome outcome, const Exchange& exchange) {
   http_.post([this, outcome = std::move(outcome), exchange]() mutable { conclude(std::move(outcome), exchange); });
 }
 
-Api::Outcome Api::run(const Route& route, const HttpRequest& request) const {
+Api::Outcome Api::run(const Route& route, HttpRequest& request) const {
   return attempt(route, [&] {
     const std::shared_ptr<Json> parsed = route.pool != nullptr ? parse_json_object(request.body, "body") : nullptr;
     const Field body(parsed.get(), "");
     model_.check_name(body["model"]);
+    if (!request.has_own_id && body["request_id"]) request.request_id = read_request_id(body, "");
     return route.answer(body, request);
   });
 }
@@ -147,8 +182,8 @@ void Api::conclude(Outcome outcome, const Exchange& exchange) {
 HttpResponse Api::answer_health() const {
   const EngineStats stats = engine_.stats();
   if (stats.failed) return refusal("/health", 503, "the engine has failed");
-  if (stats.step_seconds > kLongestStepSeconds) {
-    return refusal("/health", 503, fmt::format("the engine has been in one step for {:.0f} s", stats.step_seconds));
+  if (options_.step_timeout && stats.step_seconds > *options_.step_timeout) {
+    return refusal("/health", 503, fmt::format("the engine has ended no step for {:.0f} s", stats.step_seconds));
   }
   return {.content_type = "text/plain"};
 }

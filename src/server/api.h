@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ctime>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -15,6 +16,7 @@
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/served_model.h"
+#include "server/service_options.h"
 #include "server/worker_pool.h"
 
 namespace headrace {
@@ -22,8 +24,9 @@ namespace headrace {
 // Lives on the network thread. All that it is given must outlive it.
 class Api final : public HttpHandler {
  public:
-  Api(const ServedModel& model, Engine& engine, HttpServer& http);
+  Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOptions options = {});
 
+  std::optional<HttpResponse> screen(const HttpRequest& head) const override;
   void handle(HttpRequest request, Exchange exchange) override;
   HttpResponse refusal(std::string_view path, int status, const std::string& message) const override;
   void on_stop() override;
@@ -42,9 +45,10 @@ class Api final : public HttpHandler {
   };
 
   std::vector<Route> make_routes();
-  Outcome run(const Route& route, const HttpRequest& request) const;
+  Outcome run(const Route& route, HttpRequest& request) const;
   Outcome attempt(const Route& route, const std::function<Outcome()>& work) const;
   void constrain(const Route& route, Job job, const Exchange& exchange);
+  void compile_later(const Route& route, Job job, const Exchange& exchange);
   void hand_over(Outcome outcome, const Exchange& exchange);
   void conclude(Outcome outcome, const Exchange& exchange);
   HttpResponse answer_health() const;
@@ -52,6 +56,7 @@ class Api final : public HttpHandler {
   const ServedModel& model_;
   Engine& engine_;
   HttpServer& http_;
+  ServiceOptions options_;
   int64_t started_ = std::time(nullptr);
   Metrics metrics_;
   Dispatcher dispatcher_;

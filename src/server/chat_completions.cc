@@ -6,6 +6,7 @@
 #include "server/conversation.h"
 #include "server/kimi_k3_prompt.h"
 #include "server/openai.h"
+#include "server/random_id.h"
 #include "server/response_format.h"
 #include "server/tool_choice.h"
 

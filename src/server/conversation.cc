@@ -95,9 +95,13 @@ Json template_message(const Message& message, const TemplateTraits& traits) {
   return seen;
 }
 
-Json template_variables(const Field& body, const Conversation& conversation, const TemplateTraits& traits) {
+Json template_variables(const Field& body, const ServedModel& model, const Conversation& conversation,
+                        const TemplateTraits& traits) {
   const Json* given = body["chat_template_kwargs"].object();
   Json variables = given != nullptr ? *given : Json::object();
+  for (const auto& [name, value] : Field(model.chat_defaults.get(), "")["chat_template_kwargs"].members(kMaxMessages)) {
+    if (value && !variables.contains(name)) variables[name] = *value.json();
+  }
   const Thinking& thinking = conversation.thinking;
   if (thinking.enabled) {
     for (const char* name : {"thinking", "enable_thinking"}) variables[name] = *thinking.enabled;
@@ -121,7 +125,7 @@ std::vector<Token> template_prompt(const Conversation& conversation, const Field
   for (const Message& message : conversation.messages) messages.push_back(template_message(message, traits));
   const Json* tools = conversation.tools.json();
   const Json sorted_tools = tools != nullptr && traits.is_kimi ? with_sorted_keys(*tools) : Json();
-  const Json variables = template_variables(body, conversation, traits);
+  const Json variables = template_variables(body, model, conversation, traits);
   const ChatInput input{.messages = messages,
                         .tools = sorted_tools.is_null() ? tools : &sorted_tools,
                         .kwargs = &variables,
@@ -137,7 +141,7 @@ std::vector<Token> template_prompt(const Conversation& conversation, const Field
 std::vector<Token> encode_conversation(const Field& body, const ServedModel& model, TextLength length) {
   return model.encode_with(body["messages"], length, [&](size_t most_tokens) {
     if (const Field own = body["chat_template"]) own.refuse("cannot be set by a request; serve with --chat-template");
-    const Conversation conversation(body);
+    const Conversation conversation(body, model.chat_defaults.get());
     return model.chat_template->family() == ChatFamily::kKimiK3
                ? kimi_k3_prompt(conversation, body, *model.tokenizer, most_tokens)
                : template_prompt(conversation, body, model, most_tokens);

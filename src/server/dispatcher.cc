@@ -1,7 +1,10 @@
 #include "server/dispatcher.h"
 
+#include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,24 +23,15 @@ constexpr size_t kMostTokensInline = 64;
 constexpr size_t kBytesPerChoice = 4 << 10;  // Its bookkeeping, stop tokens and stop strings' state, at their largest.
 constexpr size_t kBytesPerConstraint = 64 << 10;  // Two masks of the largest vocabulary.
 
-ApiError stopping_error() { return {503, "the server is stopping"}; }
+ApiError stopping_error() { return {503, kStoppingMessage}; }
 
 ApiError over_budget_error() { return {503, kOverBudgetMessage}; }
 
-size_t bytes_of(const auto& values) { return std::span(values).size_bytes(); }
-
-// About what the server and the engine hold for a job until it ends, apart from its output.
-size_t bytes_to_run(const Job& job) {
-  const StopStrings* stop = job.request->text.stop.get();
-  size_t bytes = stop != nullptr ? stop->bytes() : 0;
-  for (const Prompt& prompt : job.request->prompts)
-    bytes += bytes_of(prompt.tokens) + (prompt.text ? prompt.text->size() : 0);
-  for (const Generation& generation : job.generations) {
-    bytes += kBytesPerChoice + bytes_of(generation.prompt) + bytes_of(generation.sampling.biased);
-    if (generation.constraint) bytes += kBytesPerConstraint;
-  }
-  return bytes;
+ApiError queue_full_error(size_t open) {
+  return {429, fmt::format("the queue is full, with {} requests running or waiting; try again later", open)};
 }
+
+size_t bytes_of(const auto& values) { return std::span(values).size_bytes(); }
 
 size_t bytes_to_keep(const ChoiceOutput& output) {
   return bytes_of(output.prompt_scores) + output.text.bytes() + bytes_of(output.tokens) + bytes_of(output.scores);
@@ -71,10 +65,24 @@ struct Draft {
 
 }  // namespace
 
+size_t bytes_to_run(const Job& job) {
+  const StopStrings* stop = job.request->text.stop.get();
+  size_t bytes = stop != nullptr ? stop->bytes() : 0;
+  for (const Prompt& prompt : job.request->prompts)
+    bytes += bytes_of(prompt.tokens) + (prompt.text ? prompt.text->size() : 0);
+  for (const Generation& generation : job.generations) {
+    bytes += kBytesPerChoice + bytes_of(generation.prompt) + bytes_of(generation.sampling.biased);
+    if (generation.constraint) bytes += kBytesPerConstraint;
+  }
+  return bytes;
+}
+
 class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
  public:
   Reply(Dispatcher& dispatcher, Job job, MemoryBudget::Share job_share, Exchange exchange)
       : dispatcher_(dispatcher),
+        id_(std::move(job.id)),
+        arrival_(job.arrival),
         request_(std::move(job.request)),
         writer_(std::move(job.writer)),
         exchange_(std::move(exchange)),
@@ -85,10 +93,12 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
     for (const Prompt& prompt : request_->prompts) usage_.prompt_tokens += std::ssize(prompt.tokens);
     if (!request_->stream) unsent_.resize(unfinished_);
     for (size_t index = 0; index < job.generations.size(); ++index) {
+      const Metrics::Record record{.arrival = arrival_,
+                                   .prompt_tokens = request_->prompt_of(index).tokens.size(),
+                                   .max_tokens = job.generations[index].max_tokens};
       const SequenceId id = dispatcher_.engine_.submit(std::move(job.generations[index]));
       dispatcher_.recipients_.emplace(id, Recipient{this, index});
-      sequences_.push_back(
-          {.id = id, .choice = Choice(*request_, index, dispatcher_.tokenizer_), .times = {.arrival = job.arrival}});
+      sequences_.push_back({.id = id, .choice = Choice(*request_, index, dispatcher_.tokenizer_), .record = record});
     }
   }
 
@@ -99,8 +109,10 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
     for (const Sequence& sequence : sequences_) {
       if (dispatcher_.recipients_.erase(sequence.id) == 0) continue;
       dispatcher_.engine_.cancel(sequence.id);
-      dispatcher_.metrics_.count_abort();
+      dispatcher_.metrics_.count_unfinished(failed_);
     }
+    if (unfinished_ == 0) dispatcher_.metrics_.count_request(request_->choices_per_prompt, longest_choice_);
+    if (dispatcher_.options_.logs_requests) log();
     dispatcher_.replies_.erase(this);
   }
 
@@ -110,14 +122,16 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
       return fail({400, "the output's grammar came to a dead end, or is too slow to follow", request_->grammar_field});
     }
     if (progress.finish == FinishReason::kNonFinite) {
-      spdlog::warn("A request failed because the model's values overflowed");
+      spdlog::warn("Request {:?} failed because the model's values overflowed", id_);
       return fail({500, "the model's values overflowed for this request"});
     }
     Sequence& sequence = sequences_[index];
     const bool engine_is_done = progress.finish.has_value();
+    sequence.record.admission = progress.admission;
     ChoiceOutput output = sequence.choice.advance(std::move(progress));
     const size_t prompt_tokens = request_->prompt_of(index).tokens.size();
-    dispatcher_.metrics_.count(output, prompt_tokens, sequence.times);
+    dispatcher_.metrics_.count(output, sequence.record);
+    longest_choice_ = std::max(longest_choice_, output.tokens_so_far);
     usage_.completion_tokens += std::ssize(output.tokens);
     if (output.first && index % request_->choices_per_prompt == 0) usage_.cached_tokens += output.cached_tokens;
     if (output.finish) {
@@ -141,6 +155,7 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   }
 
   void fail(const ApiError& error) {
+    failed_ = true;
     if (!request_->stream) return exchange_.respond(error.response(writer_->dialect()));
     std::string events;
     writer_->write_failure(error, events);
@@ -152,8 +167,16 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   struct Sequence {
     SequenceId id;
     Choice choice;
-    Metrics::Times times;
+    Metrics::Record record;
   };
+
+  void log() const {
+    const char* ending = unfinished_ == 0 ? "finished" : "was left by its client";
+    spdlog::info("Request {:?} {} after {:.3f} s: {} prompt tokens, {} cached, {} generated", id_,
+                 failed_ ? "failed" : ending,
+                 std::chrono::duration<double>(std::chrono::steady_clock::now() - arrival_).count(),
+                 usage_.prompt_tokens, usage_.cached_tokens, usage_.completion_tokens);
+  }
 
   void flush() {
     const bool ends = unfinished_ == 0;
@@ -186,6 +209,8 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   }
 
   Dispatcher& dispatcher_;
+  std::string id_;
+  std::chrono::steady_clock::time_point arrival_;
   std::shared_ptr<const Request> request_;
   std::shared_ptr<ReplyWriter> writer_;
   Exchange exchange_;
@@ -194,6 +219,8 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   std::vector<Sequence> sequences_;
   size_t unfinished_;
   Usage usage_;
+  int64_t longest_choice_ = 0;
+  bool failed_ = false;
 
   std::vector<ChoiceOutput> unsent_;  // A stream's stretches in their order, or each choice so far of a whole reply.
   size_t unsent_tokens_ = 0;
@@ -202,11 +229,16 @@ class Dispatcher::Reply : public std::enable_shared_from_this<Reply> {
   bool worker_is_writing_ = false;
 };
 
-Dispatcher::Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const Tokenizer* tokenizer)
-    : engine_(engine), http_(http), metrics_(metrics), tokenizer_(tokenizer) {}
+Dispatcher::Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const Tokenizer* tokenizer,
+                       const ServiceOptions& options)
+    : engine_(engine), http_(http), metrics_(metrics), tokenizer_(tokenizer), options_(options) {}
 
 void Dispatcher::start(Job job, const Exchange& exchange) {
   if (stopped_) return exchange.respond(stopping_error().response(job.writer->dialect()));
+  // An empty queue takes a request of any size, which would otherwise be retried for ever.
+  if (!recipients_.empty() && recipients_.size() + job.generations.size() > options_.max_open_choices) {
+    return exchange.respond(queue_full_error(recipients_.size()).response(job.writer->dialect()));
+  }
   MemoryBudget::Share share(http_.budget());
   if (!share.grow(bytes_to_run(job))) return exchange.respond(over_budget_error().response(job.writer->dialect()));
   if (job.request->stream) begin_stream(job, exchange);

@@ -1,11 +1,13 @@
 // HTTP/1.1 on one thread, the network thread. It knows nothing of the API.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -19,17 +21,20 @@ struct HttpLimits {
   size_t body_bytes = size_t{32} << 20;
   size_t unsent_bytes = size_t{64} << 20;  // A stream whose reader falls further behind is dropped.
   size_t total_bytes = size_t{4} << 30;    // Of all bodies and unsent responses, and of what the handler adds.
-  size_t connections = 16384;              // Further clients wait in the backlog.
-  // How long a client may send nothing between or within requests, and how long it may read nothing of a response.
+  size_t connections = 16384;              // At this limit, an idle one is closed or the newcomer gets a 503.
+  std::chrono::milliseconds idle_grace = std::chrono::seconds(1);  // Until then, its request may be on its way.
+  // How long a client has for the next header and again for the body, and how long it may read nothing of a response.
   std::chrono::milliseconds read_time = std::chrono::minutes(10);
   std::chrono::milliseconds write_time = std::chrono::minutes(1);
   std::chrono::milliseconds heartbeat_time = std::chrono::seconds(5);
 };
 
 struct HttpRequest {
-  std::string method;  // HEAD arrives as GET.
-  std::string path;    // Without the query.
-  std::string request_id;
+  std::string method;               // HEAD arrives as GET.
+  std::string path;                 // Without the query.
+  std::string request_id;           // The response carries it.
+  bool has_own_id = false;          // If not, it is random.
+  std::array<std::string, 2> keys;  // The bearer token, and x-api-key.
   std::string body;
   std::shared_ptr<MemoryBudget::Share> body_share;
 };
@@ -48,10 +53,7 @@ class Exchange {
  public:
   explicit Exchange(std::weak_ptr<HttpConnection> connection) : connection_(std::move(connection)) {}
 
-  // Thread-safe.
-  bool abandoned() const { return connection_.expired(); }
-
-  // The connection keeps `work` alive until the response ends or the client goes.
+  // The connection keeps `work` alive until it gets other work, the response ends or the client goes.
   void own(std::shared_ptr<void> work) const;
 
   // A response that the memory budget cannot hold becomes a 503.
@@ -69,6 +71,9 @@ class Exchange {
 class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
+
+  // Sees a request before its body is read. A response refuses it, and closes the connection.
+  virtual std::optional<HttpResponse> screen(const HttpRequest& /*head*/) const { return std::nullopt; }
 
   virtual void handle(HttpRequest request, Exchange exchange) = 0;
 
@@ -93,6 +98,11 @@ class HttpServer {
 
   // Starts the network thread. `handler` must live until stop returns.
   void start(HttpHandler& handler);
+
+  // From now on no connection is kept alive. It is for the handler to refuse new requests. These three are thread-safe.
+  void drain();
+  bool draining() const;
+  int open_requests() const;  // Whose header has passed, and whose response has not fully left.
 
   // Gives responses that have ended a moment to leave, closes every connection and joins the thread.
   void stop();

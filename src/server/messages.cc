@@ -147,7 +147,7 @@ std::vector<std::string_view> read_content(const Field& content) {
 }
 
 // Clients have several spellings for these controls. Here each one overrides those before it.
-Thinking read_thinking(const Field& body) {
+Thinking read_thinking(const Field& body, const Json* defaults) {
   const Field own = body["thinking"];
   const Field variables = body["chat_template_kwargs"];
   for (const auto& [key, member] : own.members(kMaxMessages)) {
@@ -168,13 +168,18 @@ Thinking read_thinking(const Field& body) {
     if (field) set_switch(field, field.flag(true));
   }
   if (const auto type = read_one_of(own["type"], kThinkingTypes)) set_switch(own["type"], *type == "enabled");
+  if (defaults == nullptr) return thinking;
+
+  const Thinking preset = read_thinking(Field(defaults, ""), nullptr);
+  if (!thinking.enabled) thinking.enabled = preset.enabled;
+  if (!thinking.effort && thinking.enabled == preset.enabled) thinking.effort = preset.effort;
   return thinking;
 }
 
-Conversation::Conversation(const Field& body)
+Conversation::Conversation(const Field& body, const Json* defaults)
     : messages(read_messages(body["messages"])),
       tools(read_tools(body["tools"])),
-      thinking(read_thinking(body)),
+      thinking(read_thinking(body, defaults)),
       continues_final_message(body["continue_final_message"].flag(false)),
       adds_generation_prompt(body["add_generation_prompt"].flag(!continues_final_message)) {}
 

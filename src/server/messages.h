@@ -46,12 +46,13 @@ struct Thinking {
   Field keeps_history;
 };
 
-Thinking read_thinking(const Field& body);
+// `defaults` is another body, or null.
+Thinking read_thinking(const Field& body, const Json* defaults);
 
 // Not to be copied, since results point to calls.
 struct Conversation {
   // Refuses a body whose `messages`, `tools` or thinking controls are invalid.
-  explicit Conversation(const Field& body);
+  Conversation(const Field& body, const Json* defaults);
   Conversation(const Conversation&) = delete;
   Conversation& operator=(const Conversation&) = delete;
 

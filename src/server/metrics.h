@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -14,8 +15,11 @@ namespace headrace {
 
 class Metrics {
  public:
-  struct Times {
-    std::chrono::steady_clock::time_point arrival, first_token, last_token;
+  // Of one choice.
+  struct Record {
+    std::chrono::steady_clock::time_point arrival, admission, first_token, last_token;
+    size_t prompt_tokens = 0;
+    int max_tokens = 0;
   };
 
   Metrics(const std::string& model_name, const Capacity& capacity, int max_drafts);
@@ -23,9 +27,12 @@ class Metrics {
   Metrics& operator=(const Metrics&) = delete;
   ~Metrics();
 
-  // Counts a stretch of a choice, and brings that choice's `times` up to date.
-  void count(const ChoiceOutput& output, size_t prompt_tokens, Times& times);
-  void count_abort();
+  // Counts a stretch of a choice, and brings that choice's `record` up to date.
+  void count(const ChoiceOutput& output, Record& record);
+  void count_unfinished(bool failed);
+
+  // Once for each request whose choices have all finished.
+  void count_request(size_t choices_per_prompt, int64_t longest_choice);
 
   // In Prometheus's text format.
   std::string scrape(const EngineStats& stats);

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <ctime>
-#include <random>
 #include <utility>
 #include <variant>
 
 #include "server/limits.h"
+#include "server/random_id.h"
 
 namespace headrace {
 namespace {
@@ -61,11 +61,6 @@ void refuse_unsupported_fields(const Field& body) {
       field.refuse(fmt::format("is not supported; leave it out, or set it to {}", neutral));
     }
   }
-}
-
-std::string random_id() {
-  thread_local std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
 std::string read_request_id(const Field& body, std::string_view header) {

@@ -21,9 +21,6 @@ namespace headrace {
 // Refuses each field that OpenAI or vLLM knows and that asks for something we lack. Unknown fields are ignored.
 void refuse_unsupported_fields(const Field& body);
 
-// 32 hexadecimal digits.
-std::string random_id();
-
 // The X-Request-Id header, or else the body's `request_id`, or else a random one.
 std::string read_request_id(const Field& body, std::string_view header);
 

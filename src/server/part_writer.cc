@@ -1,6 +1,6 @@
 #include "server/part_writer.h"
 
-#include "server/openai.h"
+#include "server/random_id.h"
 
 namespace headrace {
 

@@ -48,6 +48,7 @@ struct Job {
   std::shared_ptr<const Request> request;
   std::vector<Generation> generations;
   std::shared_ptr<ReplyWriter> writer;
+  std::string id;
   std::chrono::steady_clock::time_point arrival;
 };
 

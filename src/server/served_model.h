@@ -41,7 +41,8 @@ struct ServedModel {
   int max_model_len = 0;
   std::vector<Token> end_tokens;
   GenerationDefaults defaults;
-  const Tokenizer* tokenizer = nullptr;  // These three are null under --skip-tokenizer-init.
+  std::shared_ptr<const Json> chat_defaults;  // A request's body with only `chat_template_kwargs`. May be null.
+  const Tokenizer* tokenizer = nullptr;       // These three are null under --skip-tokenizer-init.
   const ChatTemplate* chat_template = nullptr;
   std::unique_ptr<GrammarCompiler> grammars;
   FormatChoice formats;

@@ -19,6 +19,7 @@
 #include "models/load.h"
 #include "server/api.h"
 #include "server/http.h"
+#include "server/messages.h"
 #include "server/request.h"
 #include "server/served_model.h"
 #include "text/chat_template.h"
@@ -28,6 +29,10 @@ namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
+
+// A full prefill step takes seconds on a GPU, and can take minutes on a slow CPU.
+constexpr double kGpuStepTimeout = 60;
+constexpr double kCpuStepTimeout = 300;
 
 std::string format_bytes(int64_t bytes) {
   const auto mebibytes = static_cast<double>(bytes) / (1 << 20);
@@ -105,6 +110,16 @@ std::shared_future<std::unique_ptr<Text>> start_loading_text(const ServerOptions
   return std::async(std::launch::async, [folder, options] { return std::make_unique<Text>(folder, options); });
 }
 
+std::shared_ptr<const Json> read_chat_defaults(const std::string& template_kwargs) {
+  auto body = std::make_shared<const Json>(Json{{"chat_template_kwargs", Json::parse(template_kwargs)}});
+  try {
+    read_thinking(Field(body.get(), ""), nullptr);
+  } catch (const RequestError& error) {
+    throw SetupError(fmt::format("--default-chat-template-kwargs is not valid: {}", error.what()));
+  }
+  return body;
+}
+
 std::vector<Token> end_tokens_of(const Model& model, const Tokenizer* tokenizer) {
   std::vector<Token> tokens = model.end_tokens;
   if (const auto own = tokenizer != nullptr ? tokenizer->named("eos_token") : std::nullopt) tokens.push_back(*own);
@@ -116,7 +131,8 @@ std::vector<Token> end_tokens_of(const Model& model, const Tokenizer* tokenizer)
 
 // Each part may use those above it.
 struct Server::Parts {
-  explicit Parts(const ServerOptions& options) : http(options.host, options.port) {
+  explicit Parts(const ServerOptions& options) : http(options.host, options.port), service(options.service) {
+    served.chat_defaults = read_chat_defaults(options.default_template_kwargs);
     const fs::path folder =
         resolve_model(options.model, {.revision = options.revision, .needs_weights = !options.dummy_weights});
     text = start_loading_text(options, folder);
@@ -140,7 +156,8 @@ struct Server::Parts {
     start_engine(device, options.backend, plan_speculation(options.speculation, model));
     describe_model(options);
     log_memory(engine->capacity());
-    http.start(api.emplace(served, *engine, http));
+    if (!service.step_timeout) service.step_timeout = device == Device::kCpu ? kCpuStepTimeout : kGpuStepTimeout;
+    http.start(api.emplace(served, *engine, http, service));
   }
 
   Parts(const Parts&) = delete;
@@ -178,6 +195,7 @@ struct Server::Parts {
   }
 
   HttpServer http;
+  ServiceOptions service;
   std::shared_future<std::unique_ptr<Text>> text;
   Model model;
   ServedModel served;
@@ -189,6 +207,12 @@ Server::Server(const ServerOptions& options) : parts_(std::make_unique<Parts>(op
 
 Server::~Server() = default;
 
+void Server::drain() { parts_->http.drain(); }
+
+int Server::open_requests() const { return parts_->http.open_requests(); }
+
+void Server::stop() { parts_->http.stop(); }
+
 uint16_t Server::port() const { return parts_->http.port(); }
 
 std::string Server::address() const { return parts_->http.address(); }
@@ -196,5 +220,7 @@ std::string Server::address() const { return parts_->http.address(); }
 const Model& Server::model() const { return parts_->model; }
 
 Engine& Server::engine() { return *parts_->engine; }
+
+double Server::step_timeout() const { return *parts_->service.step_timeout; }
 
 }  // namespace headrace

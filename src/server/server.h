@@ -12,6 +12,7 @@
 #include "blocks/model.h"
 #include "core/dtype.h"
 #include "engine/engine.h"
+#include "server/service_options.h"
 #include "server/speculative_config.h"
 #include "text/reply_format.h"
 
@@ -36,7 +37,10 @@ struct ServerOptions {
   std::optional<std::filesystem::path> chat_template;
   FormatChoice formats;           // What is left out comes from the checkpoint.
   bool needs_tool_calls = false;  // Fail to start if their format is unknown.
+  std::string default_template_kwargs = "{}";
 
+  ServiceOptions service;
+  double shutdown_timeout = 25;  // In seconds; less than the 30 that Kubernetes allows by default.
   std::string host = "127.0.0.1";
   uint16_t port = 8000;                         // 0 picks a free one.
   std::vector<std::string> served_model_names;  // Without any, `model`.
@@ -50,14 +54,22 @@ class Server {
   explicit Server(const ServerOptions& options);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
-  // Fails the requests that are still open.
+  // Stops, and waits for the step in progress.
   ~Server();
+
+  // From now on /health fails and new requests are refused.
+  void drain();
+  int open_requests() const;
+
+  // Fails the requests that are still open, and closes the port.
+  void stop();
 
   uint16_t port() const;
   std::string address() const;  // HOST:PORT, as a URL has it.
 
   const Model& model() const;
   Engine& engine();
+  double step_timeout() const;
 
  private:
   struct Parts;

@@ -38,9 +38,9 @@ void apply_choice(const Field& choice, ChatRules& rules) {
 }
 
 // Where the template has no switch for it, thinking is turned off by closing the reasoning at once.
-std::optional<int> read_thinking_budget(const Field& body) {
+std::optional<int> read_thinking_budget(const Field& body, const ServedModel& model) {
   const auto budget = body["thinking_token_budget"].integer(-1, std::numeric_limits<int>::max());
-  if (read_thinking(body).enabled == false) return 0;
+  if (read_thinking(body, model.chat_defaults.get()).enabled == false) return 0;
   return budget >= 0 ? std::optional<int>(budget) : std::nullopt;
 }
 
@@ -48,7 +48,7 @@ std::optional<int> read_thinking_budget(const Field& body) {
 
 ChatRules read_chat_rules(const Field& body, const ServedModel& model) {
   ChatRules rules{.parallel = body["parallel_tool_calls"].flag(true),
-                  .thinking_budget = read_thinking_budget(body),
+                  .thinking_budget = read_thinking_budget(body, model),
                   .include_reasoning = body["include_reasoning"].flag(true)};
   add_tools(body["tools"], rules.tools);
   if (model.chat_template->family() == ChatFamily::kKimiK3) {

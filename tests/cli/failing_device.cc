@@ -1,4 +1,8 @@
-// A back end plug-in whose first step fails. tests/e2e/test_serve.py puts it in the CUDA back end's place.
+// A back end plug-in whose first step fails, or hangs if DEVICE_HANGS is set.
+// tests/e2e/test_operation.py puts it in the CUDA back end's place.
+#include <unistd.h>
+
+#include <cstdlib>
 #include <memory>
 #include <stdexcept>
 
@@ -12,7 +16,10 @@ std::optional<std::string> why_unavailable() { return std::nullopt; }
 
 std::unique_ptr<Backend> make(const Model& /*model*/, const BackendOptions& options) {
   auto backend = std::make_unique<FakeBackend>(options, 4, 1);
-  backend->before_collect = [] { throw std::runtime_error("the device is gone"); };
+  backend->before_collect = [] {
+    while (std::getenv("DEVICE_HANGS") != nullptr) pause();
+    throw std::runtime_error("the device is gone");
+  };
   return backend;
 }
 

@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from api import COMPLETIONS, FLAGS, PROMPT, copy_with, refusal
+from api import COMPLETIONS, FLAGS, MESSAGES, PROMPT, copy_with, refusal
 
 from server import Server, failure, run
 
@@ -196,3 +196,22 @@ def test_sampling_defaults(model, tmp_path, flags, greedy):
     with Server(folder, *FLAGS, *flags.split()) as server:
         texts = {server.complete(PROMPT, seed=seed)["choices"][0]["text"] for seed in range(3)}
         assert (len(texts) == 1) == greedy
+
+
+def test_a_request_overrides_the_default_template_variables(model, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ mood }} {{ enable_thinking }}")
+    defaults = ("--default-chat-template-kwargs", '{"enable_thinking": false, "mood": "calm"}')
+    with Server(model, *FLAGS, "--chat-template", template, *defaults) as server:
+
+        def prompt(**body):
+            return server.post("/detokenize", **server.post("/tokenize", messages=MESSAGES, **body))["prompt"]
+
+        assert prompt() == "calm False"
+        assert prompt(chat_template_kwargs={"mood": "wild"}) == "wild False"
+        assert prompt(chat_template_kwargs={"enable_thinking": True}) == prompt(reasoning_effort="low") == "calm True"
+    assert "enable_thinking" in failure(model, "--port", 0, "--default-chat-template-kwargs.enable_thinking=maybe")
+
+
+def test_the_free_memory_fraction_bounds_the_cache(model):
+    assert "--free-gpu-memory-fraction" in failure(model, "--port", 0, "--kv_cache_free_gpu_memory_fraction", 1e-9)

@@ -1,16 +1,13 @@
-"""The `serve` command: what it takes from a checkpoint, and how it ends."""
+"""The `serve` command: how it starts, and what it takes from a checkpoint."""
 
 import json
-import shutil
-import signal
 import socket
-from pathlib import Path
 
 import pytest
-from api import CHAT, COMPLETIONS, END, FLAGS, MESSAGES, PROMPT, connect, copy_with, raw_post, refusal, wait_until
+from api import CHAT, COMPLETIONS, END, FLAGS, MESSAGES, PROMPT, copy_with, refusal
 from safetensors.torch import load_file, save_file
 
-from server import Server, failure, headrace_binary
+from server import Server, failure
 
 
 @pytest.fixture
@@ -155,33 +152,3 @@ def test_overflow_fails_only_its_own_request(model, tmp_path):
         first, last = server.stream(COMPLETIONS, prompt=[5], logit_bias={9: 100})
         assert (len(first["choices"]), last["error"]["code"]) == (1, 500)
         assert server.complete([5], logit_bias={6: 100})["usage"]["completion_tokens"] == 16
-
-
-def test_a_failed_device_ends_the_process_with_an_error(model, tmp_path, monkeypatch):
-    build = Path(headrace_binary()).parents[1]
-    plugin = build / "tests/libfailing_device.so"
-    if not plugin.exists():
-        pytest.skip("HEADRACE_BIN is not in a build folder")
-    shutil.copytree(build / "bin", tmp_path / "bin")
-    shutil.copytree(build / "lib", tmp_path / "lib", ignore=shutil.ignore_patterns("libheadrace*"))
-    shutil.copy(plugin, tmp_path / "lib/libheadrace_cuda.so")
-    monkeypatch.setenv("HEADRACE_BIN", str(tmp_path / "bin/headrace"))
-
-    with Server(model, "--device", "cuda", "--skip-tokenizer-init", "--num-gpu-blocks-override", 20) as server:
-        assert server.client.post(COMPLETIONS, json={"prompt": [5]}).status_code == 500
-        assert server.process.wait(20) == 1
-        assert "the device is gone" in server.log()
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_fails_open_requests_and_exits_cleanly(model, stop):
-    body = {"prompt": PROMPT, "n": 100, "max_tokens": 2000, "ignore_eos": True}
-    with Server(model, *FLAGS, "--max-num-seqs", 1) as server, connect(server) as whole, connect(server) as streamed:
-        whole.sendall(raw_post(COMPLETIONS, **body))
-        streamed.sendall(raw_post(COMPLETIONS, stream=True, **body))
-        wait_until(lambda: server.metric("vllm:num_requests_waiting") > 100)
-        server.process.send_signal(stop)
-
-        assert streamed.makefile("rb").read().endswith(b'"code":503}}\n\ndata: [DONE]\n\n\r\n0\r\n\r\n')
-        assert whole.recv(100).startswith(b"HTTP/1.1 503")
-        assert server.process.wait(20) == 0

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "server/client.h"
@@ -17,7 +18,10 @@ namespace headrace {
 namespace {
 
 using namespace std::chrono_literals;
+using testing::AllOf;
 using testing::EndsWith;
+using testing::HasSubstr;
+using testing::StartsWith;
 
 // Gives the test the first request's exchange, and tells it when the connection lets go of that request.
 class HttpTest : public testing::Test, public HttpHandler {
@@ -73,12 +77,43 @@ TEST_F(HttpTest, DropsAStreamWhoseBacklogOutgrowsTheBudget) {
   EXPECT_TRUE(released_within(30s));
 }
 
-TEST_F(HttpTest, AClientPastTheLimitWaitsForAnotherToLeave) {
-  const Client silent(start({.connections = 1, .read_time = 100ms}));
-  const Client next(server->port());
-  next.request("GET /");
+TEST_F(HttpTest, AtTheLimitTheIdlestConnectionMakesWay) {
+  const Client first(start({.connections = 2, .idle_grace = 0ms}));
+  const Client second(server->port());
+  const Client third(server->port());
+  third.request("POST /", "{}");
   await_request();
-  EXPECT_TRUE(silent.has_input());  // The end of its connection.
+  EXPECT_EQ(first.read_to_end(), "");
+  EXPECT_FALSE(second.has_input());
+}
+
+TEST_F(HttpTest, PastTheLimitOfBusyConnectionsAClientIsRefused) {
+  const Client busy(start({.connections = 1, .idle_grace = 0ms}));
+  busy.request("POST /", "{}");
+  await_request();
+  for (int count = 0; count < 100; ++count) {
+    EXPECT_THAT(Client(server->port()).request("POST /", "{}").read_to_end(),
+                AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("Retry-After: 1")));
+  }
+  EXPECT_FALSE(released_within(0s));
+}
+
+TEST_F(HttpTest, PastTheLimitARequestWithoutABodyIsStillAnswered) {
+  const Client fresh(start({.connections = 1, .idle_grace = 1h}));
+  const Client probe(server->port());
+  probe.request("GET /health");
+  await_request();
+  EXPECT_FALSE(fresh.has_input());
+}
+
+TEST_F(HttpTest, DropsAClientThatTricklesItsBody) {
+  const Client client(start({.read_time = 200ms}));
+  client.send("POST / HTTP/1.1\r\nContent-Length: 9999\r\n\r\n");
+  for (int count = 0; count < 500 && !client.has_input(); ++count) {
+    client.send(" ");
+    std::this_thread::sleep_for(10ms);
+  }
+  EXPECT_TRUE(client.has_input());  // The end of its connection.
 }
 
 TEST_F(HttpTest, DropsAClientThatReadsNothing) {
