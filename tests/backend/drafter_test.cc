@@ -133,6 +133,38 @@ TEST_P(NeuralDrafts, PoisonChangesNoBit) {
   EXPECT_TRUE(identical(run(Poison::kHuge), run(Poison::kZero)));
 }
 
+// Back ends then take the logits of the target and of a block in several tiles.
+TEST_P(NeuralDrafts, LanesAmongManyAgreeWithThemselvesAmongFew) {
+  constexpr int kMany = 40;
+  constexpr int kFirstOfFew = kMany - kLanes;
+  const auto run = [&](int first_lane) {
+    Rig rig(device, model,
+            {.max_num_seqs = kMany,
+             .max_num_batched_tokens = 384,
+             .max_drafts = kMaxDrafts,
+             .trace_drafts = true,
+             .poison = Poison::kNan});
+    Script script(rig, model);
+    const Attempt attempt{.kind = Attempt::Kind::kLong, .drafts = kMaxDrafts, .proposes = kMaxDrafts};
+    for (int step = 0; step < 6; ++step) {
+      std::vector<Row> rows;
+      for (int lane = first_lane; lane < kMany; ++lane) {
+        if (step == 0) script.seat(lane, 2);
+        rows.push_back(step == 0 ? script.prefill(lane, 2, kMaxDrafts) : script.decode(lane, attempt));
+      }
+      rig.run(rows);
+    }
+    EXPECT_TRUE(script.was_followed());
+    Scores all;
+    for (int lane = kFirstOfFew; lane < kMany; ++lane) {
+      append(all, rig[lane].scores);
+      append(all, draws_of(drafts_of(rig[lane], rig[lane])));
+    }
+    return all;
+  };
+  expect_agreement("the last lanes", run(0), run(kFirstOfFew));
+}
+
 // The drafters' passes then have more tokens than a step may.
 TEST_P(NeuralDrafts, EveryLaneCanProposeInTheSmallestStep) {
   const auto run = [&](int step_tokens) {
