@@ -60,20 +60,24 @@ class CudaBackend final : public Backend {
     invariant(!awaits_masks_, "the last step has its masks");
     invariant(launched_ - collected_ < kMaxStepsInFlight, "a step was collected to make room for this one");
     if (poison_) spread(*poison_, step);
-    const StepShape& shape = buffer(launched_++).upload(step, stream());
+    StepBuffer& next = buffer(launched_++);
+    const StepShape& shape = next.upload(step, stream());
     const std::optional<DeviceDrafter>& drafter = plan_.program.model.drafter;
     invariant(shape.proposals.drafts <= (drafter ? drafter->max_drafts : 0), "the drafter makes that many drafts");
-    graphs_.begin(shape);
     awaits_masks_ = shape.masks > 0;
-    if (!awaits_masks_) finish_step();
+    if (awaits_masks_) return graphs_.begin(shape);
+    graphs_.run(shape);
+    check(cudaEventRecord(next.done(), stream()));
   }
 
   void constrain(const std::function<void(std::span<uint32_t>)>& fill) override {
     invariant(awaits_masks_, "a step awaits masks");
-    const size_t words = int64_t{buffer(launched_ - 1).shape().masks} * mask_words(geometry_.vocabulary);
+    const StepBuffer& last = buffer(launched_ - 1);
+    const size_t words = int64_t{last.shape().masks} * mask_words(geometry_.vocabulary);
     masks_.upload(words, fill, buffer(launched_ - 2).done(), stream());
     awaits_masks_ = false;
-    finish_step();
+    graphs_.finish(last.shape());
+    check(cudaEventRecord(last.done(), stream()));
   }
 
   void copy_pages(std::span<const PageCopy> copies) override {
@@ -107,12 +111,6 @@ class CudaBackend final : public Backend {
     invariant(index_of(page) >= 0 && index_of(page) < arena.pages && std::ssize(bytes) <= arena.page_bytes,
               "an access lies within a page of the arena");
     return arena.at<std::byte>(page);
-  }
-
-  void finish_step() {
-    const StepBuffer& last = buffer(launched_ - 1);
-    graphs_.finish(last.shape());
-    check(cudaEventRecord(last.done(), stream()));
   }
 
   // CUDA loads a kernel when it is first launched. One ordinary prompt and one copy spare the first request that wait.

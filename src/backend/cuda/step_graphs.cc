@@ -52,31 +52,46 @@ void StepGraphs::capture() {
 
 void StepGraphs::capture(DecodeShape shape) {
   if (decoding_.contains(shape)) return;
-  decoding_[shape] = {capture_graph(stream_, [&] { queue_forward(program_, {shape}, stream_); }),
-                      capture_graph(stream_, [&] { queue_verdict(program_, {shape}, stream_); })};
+  const auto record = [&](auto... parts) {
+    return capture_graph(stream_, [&] { (parts(program_, {shape}, stream_), ...); });
+  };
+  decoding_[shape] = {record(queue_forward), record(queue_verdict),
+                      shape.tokens <= narrow::kMaxTokens ? record(queue_forward, queue_verdict) : nullptr};
 }
 
-bool StepGraphs::has_graphs_for(const StepShape& shape) const { return shape.prefill_rows == 0 && !decoding_.empty(); }
+const StepGraphs::Graphs* StepGraphs::find(const StepShape& shape) const {
+  const bool only_decodes = shape.decoding.rows > 0 && shape.prefill_rows == 0;
+  return only_decodes && !decoding_.empty() ? &decoding_.at(padded(shape.decoding)) : nullptr;
+}
 
 void StepGraphs::replay(const Graph& graph) const { check(cudaGraphLaunch(graph.get(), stream_)); }
 
+void StepGraphs::run(const StepShape& shape) const {
+  if (const Graphs* graphs = find(shape); graphs != nullptr && graphs->both) {
+    replay(graphs->both);
+    propose(shape.proposals);
+  } else if (shape.rows() > 0) {
+    begin(shape);
+    finish(shape);
+  }
+}
+
 void StepGraphs::begin(const StepShape& shape) const {
-  if (shape.rows() == 0) return;
-  if (has_graphs_for(shape)) return replay(decoding_.at(padded(shape.decoding)).forward);
+  if (const Graphs* graphs = find(shape)) return replay(graphs->forward);
   queue_forward(program_, shape, stream_);
 }
 
 void StepGraphs::finish(const StepShape& shape) const {
-  if (shape.rows() == 0) return;
-  if (has_graphs_for(shape)) {
-    replay(decoding_.at(padded(shape.decoding)).verdict);
+  if (const Graphs* graphs = find(shape)) {
+    replay(graphs->verdict);
   } else {
     queue_verdict(program_, shape, stream_);
   }
-  if (shape.proposals.seats > 0) propose(shape.proposals);
+  propose(shape.proposals);
 }
 
 void StepGraphs::propose(ProposalShape shape) const {
+  if (shape.seats == 0) return;
   if (proposing_.empty()) return queue_proposals(program_, shape, stream_);
   replay(proposing_.at(padded(shape)));
 }

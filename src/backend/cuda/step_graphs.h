@@ -18,14 +18,16 @@ class StepGraphs {
   // Until then, every kernel is launched by itself.
   void capture();
 
-  // All that needs no mask.
+  void run(const StepShape& shape) const;
+
+  // The same in two parts, of which the first needs no mask.
   void begin(const StepShape& shape) const;
-  // The rest.
   void finish(const StepShape& shape) const;
 
  private:
-  struct Halves {
+  struct Graphs {
     Graph forward, verdict;
+    Graph both;  // Only for narrow steps, which feel the few microseconds between two graphs.
   };
 
   // The shape of the graph that serves `shape`.
@@ -33,7 +35,7 @@ class StepGraphs {
   ProposalShape padded(ProposalShape shape) const;
 
   void capture(DecodeShape shape);
-  bool has_graphs_for(const StepShape& shape) const;
+  const Graphs* find(const StepShape& shape) const;
   void propose(ProposalShape shape) const;
   void replay(const Graph& graph) const;
 
@@ -41,7 +43,7 @@ class StepGraphs {
   StepLimits limits_;
   int max_tokens_;
   cudaStream_t stream_;
-  std::map<DecodeShape, Halves> decoding_;
+  std::map<DecodeShape, Graphs> decoding_;
   std::map<ProposalShape, Graph> proposing_;
 };
 
