@@ -72,6 +72,7 @@ class Bench {
     }
     for (const int length : options_.first_token_lengths) check_room(capacity(), 1, length + 1);
     limits_ = server_.engine().measure_limits();
+    if (options_.json_schema) time_first_token(1);  // Streams that waited for it to compile would not start together.
   }
 
   void run(const std::string& model_name) {
