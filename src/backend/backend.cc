@@ -12,9 +12,10 @@
 namespace headrace {
 namespace {
 
-// Throws a SetupError unless the plug-in loads and finds a GPU. It stays loaded for the life of the process.
-const BackendPlugin& open_cuda_plugin() {
-  const auto unavailable = [](std::string_view why) { return SetupError(fmt::format("No GPU can be used: {}", why)); };
+SetupError unavailable(std::string_view why) { return SetupError(fmt::format("No GPU can be used: {}", why)); }
+
+// It stays loaded for the life of the process.
+const BackendPlugin& load_cuda_plugin() {
   const auto path =
       std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() / "lib/libheadrace_cuda.so";
   if (!std::filesystem::exists(path)) {
@@ -24,8 +25,14 @@ const BackendPlugin& open_cuda_plugin() {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   const auto* plugin = library ? static_cast<const BackendPlugin*>(dlsym(library, kBackendPluginSymbol)) : nullptr;
   if (plugin == nullptr) throw unavailable(dlerror());
-  if (const auto why = plugin->why_unavailable()) throw unavailable(*why);
   return *plugin;
+}
+
+// Throws a SetupError unless the plug-in loads and finds a GPU.
+const BackendPlugin& open_cuda_plugin() {
+  const BackendPlugin& plugin = load_cuda_plugin();
+  if (const auto why = plugin.why_unavailable()) throw unavailable(*why);
+  return plugin;
 }
 
 }  // namespace
@@ -45,6 +52,10 @@ Device resolve_device(Device device) {
 std::unique_ptr<Backend> make_backend(Device device, const Model& model, const BackendOptions& options) {
   return resolve_device(device) == Device::kCuda ? open_cuda_plugin().make(model, options)
                                                  : cpu::make_backend(model, options);
+}
+
+MemoryNeeds measure_backend(Device device, const Model& model, const BackendOptions& options) {
+  return device == Device::kCpu ? cpu::measure_backend(model, options) : load_cuda_plugin().measure(model, options);
 }
 
 }  // namespace headrace

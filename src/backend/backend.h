@@ -54,6 +54,12 @@ struct Capacity {
   int64_t scratch_bytes = 0;
 };
 
+// What a back end takes beside its arena.
+struct MemoryNeeds {
+  int64_t weight_bytes = 0;
+  int64_t scratch_bytes = 0;
+};
+
 struct HardwareLimits {
   double read_bytes_per_second = 0;  // Measured.
   // Dense matrix products, as the maker rates the device; absent where that is not known.
@@ -115,5 +121,9 @@ Device resolve_device(Device device);
 // Loads the weights and plans all memory. `model` must outlive the back end. Throws a SetupError for a model that the
 // device cannot run or hold. All ranks call it together, each with its shard.
 std::unique_ptr<Backend> make_backend(Device device, const Model& model, const BackendOptions& options);
+
+// Lays out what make_backend() would, but needs no GPU, no other rank and no weight's values. kAuto means kCuda. Throws
+// a SetupError for a model that the device cannot run.
+MemoryNeeds measure_backend(Device device, const Model& model, const BackendOptions& options);
 
 }  // namespace headrace

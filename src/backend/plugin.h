@@ -13,6 +13,7 @@ struct BackendPlugin {
   // Why the machine offers no device, or nothing if it has one. An unsupported device is refused by `make`.
   std::optional<std::string> (*why_unavailable)();
   std::unique_ptr<Backend> (*make)(const Model& model, const BackendOptions& options);
+  MemoryNeeds (*measure)(const Model& model, const BackendOptions& options);  // Needs no device.
 };
 
 // The name of the plug-in's `extern "C" const BackendPlugin`.

@@ -271,4 +271,11 @@ std::unique_ptr<Backend> make_backend(const Model& model, const BackendOptions& 
   return std::make_unique<CpuBackend>(model, options);
 }
 
+MemoryNeeds measure_backend(const Model& model, const BackendOptions& options) {
+  Executor executor(usable_threads(options.ranks_on_host));
+  WeightStore weights(model.dtype);
+  const Network network(model, options, weights, executor);
+  return {weights.bytes(), executor.workspace_bytes() + network.scratch_bytes()};
+}
+
 }  // namespace headrace::cpu

@@ -163,7 +163,9 @@ class CudaBackend final : public Backend {
 
 extern "C" __attribute__((visibility("default"))) const headrace::BackendPlugin headrace_backend_plugin{
     .why_unavailable = headrace::cuda::why_no_gpu,
-    .make = [](const headrace::Model& model,
-               const headrace::BackendOptions& options) -> std::unique_ptr<headrace::Backend> {
-      return std::make_unique<headrace::cuda::CudaBackend>(model, options);
-    }};
+    .make = [](const headrace::Model& model, const headrace::BackendOptions& options)
+        -> std::unique_ptr<headrace::Backend> { return std::make_unique<headrace::cuda::CudaBackend>(model, options); },
+    .measure =
+        [](const headrace::Model& model, const headrace::BackendOptions& options) {
+          return headrace::cuda::measure_memory(model, options, headrace::cuda::geometry_of(model, options));
+        }};

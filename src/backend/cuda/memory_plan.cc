@@ -1,5 +1,7 @@
 #include "backend/cuda/memory_plan.h"
 
+#include <utility>
+
 #include "backend/arena.h"
 #include "backend/cuda/device.h"
 #include "backend/cuda/pages/page_copier.h"
@@ -25,25 +27,40 @@ size_t carve_working_memory(Carver& carver, const DeviceModel& shapes, const Bac
   return scratch_bytes;
 }
 
+struct Measurement {
+  DeviceModel shapes;
+  MemoryNeeds needs;
+};
+
+Measurement measure(const Model& model, const BackendOptions& options, const StepGeometry& geometry) {
+  WeightStore weights;
+  DeviceModel shapes = place_model(model, geometry.layout, {.limits = geometry.limits}, weights);
+  Carver working;
+  MemoryPlan unplaced;
+  carve_working_memory(working, shapes, options, geometry, unplaced);
+  return {std::move(shapes), {static_cast<int64_t>(weights.bytes()), static_cast<int64_t>(working.bytes())}};
+}
+
 }  // namespace
+
+MemoryNeeds measure_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry) {
+  return measure(model, options, geometry).needs;
+}
 
 MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry) {
   const std::string device_name = supported_gpu_name();
   const CacheLayout& layout = geometry.layout;
   MemoryPlan plan;
-  WeightStore weight_sizes;
-  const DeviceModel shapes = place_model(model, layout, {.limits = geometry.limits}, weight_sizes);
-  Carver working_sizes;
-  carve_working_memory(working_sizes, shapes, options, geometry, plan);
+  const auto [shapes, needs] = measure(model, options, geometry);
   const int64_t available = available_bytes(options.gpu_memory_utilization);
   plan.capacity = plan_capacity(model, options,
                                 {.device_name = device_name,
                                  .available_bytes = available,
-                                 .weight_bytes = static_cast<int64_t>(weight_sizes.bytes()),
-                                 .scratch_bytes = static_cast<int64_t>(working_sizes.bytes()),
+                                 .weight_bytes = needs.weight_bytes,
+                                 .scratch_bytes = needs.scratch_bytes,
                                  .withheld_bytes = available_bytes(1) - available});
 
-  const size_t bytes = working_sizes.bytes() + weight_sizes.bytes() + plan.capacity.pages * layout.page_bytes;
+  const size_t bytes = needs.scratch_bytes + needs.weight_bytes + plan.capacity.pages * layout.page_bytes;
   plan.memory = allocate_device(bytes);
   plan.all = {plan.memory.get(), bytes};
   Carver carver(plan.memory.get());

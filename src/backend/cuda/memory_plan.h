@@ -22,6 +22,8 @@ struct MemoryPlan {
   Program program;
 };
 
+MemoryNeeds measure_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry);
+
 // Lays everything out twice, without memory to learn the sizes and then with it, and loads the weights. Throws a
 // SetupError for a model that the device cannot run or hold.
 MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry);

@@ -13,6 +13,8 @@ void throw_cuda_error(cudaError_t error, std::source_location where) {
 
 int multiprocessor_count() {
   static const int count = [] {
+    constexpr int kOfAnH100 = 132;
+    if (int devices = 0; cudaGetDeviceCount(&devices) != cudaSuccess) return kOfAnH100;
     int device = 0;
     int value = 0;
     check(cudaGetDevice(&device));

@@ -15,7 +15,7 @@ inline void check(cudaError_t status, std::source_location where = std::source_l
   }
 }
 
-// Of the current device.
+// Of the current device. A machine without one can still plan memory, and does so for an H100.
 int multiprocessor_count();
 
 }  // namespace headrace::cuda
