@@ -6,6 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/cuda/runtime/views.h"
@@ -53,6 +54,7 @@ struct Groups {
   int common_matrix = 0;  // That group's matrix.
   const Routing* routing = nullptr;  // The groups that follow it.
   int max_routed = 0;
+  int routed_blocks = 0;  // How many of them get blocks of their own.
   // Whether the kernel just before writes `routing`. The next kernel then starts only once it can be read.
   bool just_routed = false;
 };
@@ -88,6 +90,13 @@ void open_stream(const StreamUpdate& update, int later_updates, TokenCount token
 // How many routed groups this many tokens can make.
 HEADRACE_PORTABLE int max_routed_groups(const ExpertWeights& experts, int tokens) {
   return tokens * experts.active < experts.held() ? tokens * experts.active : experts.held();
+}
+
+// How many they are likely to make. Where most experts are absent that is far fewer, and a block that finds no group
+// still takes its time.
+inline int likely_routed_groups(const ExpertWeights& experts, int tokens) {
+  const int held_picks = ceil_div(tokens * experts.active * experts.held(), experts.routed);
+  return std::min(held_picks + 1, max_routed_groups(experts, tokens));
 }
 
 // Picks each live token's experts, and makes one group of each expert that was picked.

@@ -88,15 +88,20 @@ void NarrowStream::add_experts(const ExpertWeights& experts, int* distinct_exper
   const auto& shared = experts.separate_shared;
   const auto& latent = experts.latent;
 
-  // All that reads the stream comes before the first addition to it.
+  // All that reads the stream comes before the first addition to it. Routing comes first, so that dense weights load
+  // while it runs, and routed ones while those are multiplied.
   const narrow::Input input = normalised();
-  if (shared) {
-    narrow::multiply_gated({shared->gate_up, input, dense()}, shared->down.cols, shared->activation,
-                           workspace.shared_activations, context_.stream);
-  }
-  if (latent) project(latent->down, workspace.latents);
   project(experts.router, workspace.logits);
   narrow::route(experts, workspace.logits, context_.tokens, workspace.routing, distinct_experts, context_.stream);
+  narrow::Groups dense_groups{.tokens = context_.tokens, .just_routed = true};
+  if (latent) {
+    narrow::multiply({latent->down, input, dense_groups}, workspace.latents, context_.stream);
+    dense_groups.just_routed = false;
+  }
+  if (shared) {
+    narrow::multiply_gated({shared->gate_up, input, dense_groups}, shared->down.cols, shared->activation,
+                           workspace.shared_activations, context_.stream);
+  }
 
   if (latent) {
     const narrow::StreamUpdate sum{.hidden = latent->up.cols,
@@ -120,7 +125,8 @@ void NarrowStream::add_routed(const ExpertWeights& experts, narrow::Input input,
                         .common_matrix = experts.held(),
                         .routing = workspace.routing,
                         .max_routed = narrow::max_routed_groups(experts, context_.tokens.padded),
-                        .just_routed = true};
+                        .routed_blocks = narrow::likely_routed_groups(experts, context_.tokens.padded),
+                        .just_routed = !experts.separate_shared && !experts.latent};
   if (experts.scales_input) input.factors = workspace.routing->input_factors;
   narrow::multiply_gated({gate_up, input, groups}, down.cols, activation, workspace.activations, context_.stream);
   groups.just_routed = false;

@@ -23,6 +23,7 @@ struct Tiling {
   CUtensorMap slabs;
   int slab_steps;
   int row_steps;
+  int slabs_per_tile;
 };
 
 struct Shared {
@@ -31,12 +32,12 @@ struct Shared {
   float2 scales[kMaxWarps * kWarpSteps];
 };
 
-__device__ Group find_group(const Groups& groups) {
-  if (blockIdx.y < groups.common_count) {
+__device__ Group find_group(const Groups& groups, int index) {
+  if (index < groups.common_count) {
     return {static_cast<uint16_t>(groups.common_matrix), static_cast<uint16_t>((1U << *groups.tokens.live) - 1)};
   }
   if (groups.just_routed) wait_for_earlier_kernels();
-  return load_from_l2(&groups.routing->groups[blockIdx.y - groups.common_count]);
+  return load_from_l2(&groups.routing->groups[index - groups.common_count]);
 }
 
 // For the first warp: starts to copy a slab and its scales.
@@ -64,39 +65,18 @@ __device__ void request_slab(const Matrix& matrix, const Tiling& tiling, int sta
   }
 }
 
-// Grid: (tiles, groups). Shared memory: the slab, and then each warp's kResults sums.
+// For the whole block: its tile of shared.group, which is the product's index-th and whose first slab is on its way.
 template <WeightFormat kFormat, typename Output>
-__global__ void __maxnreg__(80)
-    product_kernel(const __grid_constant__ Product product, const __grid_constant__ Output output,
-                   const __grid_constant__ Tiling tiling) {
-  extern __shared__ __align__(128) std::byte slab_bytes[];
-  __shared__ Shared shared;
+__device__ void multiply_tile(const Product& product, const Output& output, const Tiling& tiling, int index, int parity,
+                              const Slab& slab, Shared& shared) {
   const auto& [matrix, input, groups] = product;
-  const Slab slab(slab_bytes, tiling.slab_steps);
+  const Group group = shared.group;
   auto* const partial_sums = reinterpret_cast<float2*>(slab.row(kTileRows));
   const int warp = uniform_warp_index();
   const int lane = threadIdx.x % kWarpSize;
 
-  if (warp == 0) {
-    if (!groups.just_routed) let_next_kernel_start();
-    if (lane == 0) {
-      prefetch_tensor_map(tiling.slabs);
-      shared.loaded.init(1 + (Decoder<kFormat>::kScaling == Scaling::kBlock ? kWarpSize : 0));
-      Mbarrier::publish();
-    }
-    __syncwarp();
-    const Group group = find_group(groups);
-    shared.group = group;
-    if (group.tokens != 0) request_slab<kFormat, Output>(matrix, tiling, group.matrix, 0, slab, shared);
-  }
-  __syncthreads();
-  const Group group = shared.group;
-  wait_for_earlier_kernels();
-  if (groups.just_routed) let_next_kernel_start();
-  if (group.tokens == 0) return;
-
   const int result_token = threadIdx.x / kTilePairs;
-  const int result_row = blockIdx.y * kMaxTokens + result_token;
+  const int result_row = index * kMaxTokens + result_token;
   const int result_pair = blockIdx.x * kTilePairs + threadIdx.x % kTilePairs;
   const bool has_result = result_token < kMaxTokens && (group.tokens >> result_token & 1) != 0;
   const auto stack_rows = [&](int pair) {
@@ -110,10 +90,10 @@ __global__ void __maxnreg__(80)
 
   // Lanes whose token takes no part repeat one that does, and nobody reads their sums.
   const int token = (group.tokens >> lane / 4 & 1) != 0 ? lane / 4 : __ffs(group.tokens) - 1;
-  const bf16* values = input.values[(input.per_group ? blockIdx.y * kMaxTokens : 0) + token];
+  const bf16* values = input.values[(input.per_group ? index * kMaxTokens : 0) + token];
   float2 sums[2] = {};
 #pragma unroll 1
-  for (int first_step = 0, parity = 0;; parity ^= 1) {
+  for (int first_step = 0;; parity ^= 1) {
     const int step = first_step + warp * kWarpSteps;
     const Slice<kFormat> slice(matrix, stack_rows(lane / 4), values, step);
     shared.loaded.wait(parity);
@@ -144,6 +124,51 @@ __global__ void __maxnreg__(80)
   output.store(result_row, result_pair, {result.x * factor, result.y * factor}, operand);
 }
 
+// Grid: (tiles, groups). With kRevisits there are fewer rows of blocks than there can be routed groups, and a block goes
+// on to those that have none. Shared memory: the slab, and then each warp's kResults sums.
+template <WeightFormat kFormat, typename Output, bool kRevisits>
+__global__ void __maxnreg__(is_4bit(kFormat) ? 72 : 80)
+    product_kernel(const __grid_constant__ Product product, const __grid_constant__ Output output,
+                   const __grid_constant__ Tiling tiling) {
+  extern __shared__ __align__(128) std::byte slab_bytes[];
+  __shared__ Shared shared;
+  const Groups& groups = product.groups;
+  const Slab slab(slab_bytes, tiling.slab_steps);
+  const bool is_first_warp = uniform_warp_index() == 0;
+  const auto start = [&](Group group) {
+    shared.group = group;
+    if (group.tokens != 0) request_slab<kFormat, Output>(product.matrix, tiling, group.matrix, 0, slab, shared);
+  };
+
+  if (is_first_warp) {
+    if (!groups.just_routed) let_next_kernel_start();
+    if (threadIdx.x == 0) {
+      prefetch_tensor_map(tiling.slabs);
+      shared.loaded.init(1 + (Decoder<kFormat>::kScaling == Scaling::kBlock ? kWarpSize : 0));
+      Mbarrier::publish();
+    }
+    __syncwarp();
+    start(find_group(groups, blockIdx.y));
+  }
+  __syncthreads();
+  wait_for_earlier_kernels();
+  if (groups.just_routed) let_next_kernel_start();
+
+  int parity = 0;
+#pragma unroll 1
+  for (int index = blockIdx.y; shared.group.tokens != 0; parity ^= tiling.slabs_per_tile % 2) {
+    const int next_index = index + groups.routed_blocks;
+    const bool has_next =
+        kRevisits && index >= groups.common_count && next_index < groups.common_count + groups.max_routed;
+    const Group next = has_next ? find_group(groups, next_index) : Group{};
+    multiply_tile<kFormat>(product, output, tiling, index, parity, slab, shared);
+    if (next.tokens == 0) return;
+    if (is_first_warp) start(next);
+    __syncthreads();
+    index = next_index;
+  }
+}
+
 // Axes: a span's bytes, a row's spans, pairs, a pair's two rows, and the stack. One copy thus brings a whole slab.
 template <typename Output>
 CUtensorMap map_slabs(const Matrix& matrix, int pairs, int steps) {
@@ -157,32 +182,40 @@ CUtensorMap map_slabs(const Matrix& matrix, int pairs, int steps) {
                          Swizzle::kNone);
 }
 
-template <typename Output>
+template <typename Output, bool kRevisits>
 auto* kernel_for(WeightFormat format) {
   switch (format) {
     case WeightFormat::kFp8Block:
-      return product_kernel<WeightFormat::kFp8Block, Output>;
+      return product_kernel<WeightFormat::kFp8Block, Output, kRevisits>;
     case WeightFormat::kFp8Channel:
-      return product_kernel<WeightFormat::kFp8Channel, Output>;
+      return product_kernel<WeightFormat::kFp8Channel, Output, kRevisits>;
     case WeightFormat::kInt4:
-      return product_kernel<WeightFormat::kInt4, Output>;
+      return product_kernel<WeightFormat::kInt4, Output, kRevisits>;
     case WeightFormat::kMxfp4:
-      return product_kernel<WeightFormat::kMxfp4, Output>;
+      return product_kernel<WeightFormat::kMxfp4, Output, kRevisits>;
     default:
-      return product_kernel<WeightFormat::kBFloat16, Output>;
+      return product_kernel<WeightFormat::kBFloat16, Output, kRevisits>;
   }
 }
 
-template <typename Output>
+template <typename Output, bool kRevisits = false>
 void launch_product(const Product& product, int pairs, const Output& output, cudaStream_t stream) {
   const auto& [matrix, input, groups] = product;
   const int row_steps = ceil_div<int>(code_bytes(matrix.format, matrix.cols), kStepBytes);
-  const int slab_steps = ceil_div(row_steps, ceil_div(row_steps, kMaxWarps * kWarpSteps));
+  const int slabs_per_tile = ceil_div(row_steps, (is_4bit(matrix.format) && getenv("HR_W4") ? atoi(getenv("HR_W4")) : kMaxWarps) * kWarpSteps);
+  const int slab_steps = ceil_div(row_steps, slabs_per_tile);
   const int warps = std::max(kMinWarps, ceil_div(slab_steps, kWarpSteps));
   const size_t shared_bytes = Slab::bytes(slab_steps) + sizeof(float2) * warps * kResults;
-  const dim3 grid(pairs / kTilePairs, groups.common_count + groups.max_routed);
-  launch(kernel_for<Output>(matrix.format), {grid, dim3(warps * kWarpSize), shared_bytes}, stream, product, output,
-         Tiling{map_slabs<Output>(matrix, pairs, slab_steps), slab_steps, row_steps});
+  const dim3 grid(pairs / kTilePairs, groups.common_count + groups.routed_blocks);
+  launch(kernel_for<Output, kRevisits>(matrix.format), {grid, dim3(warps * kWarpSize), shared_bytes}, stream, product, output,
+         Tiling{map_slabs<Output>(matrix, pairs, slab_steps), slab_steps, row_steps, slabs_per_tile});
+}
+
+// For the products that routed groups can have.
+template <typename Output>
+void launch_grouped(const Product& product, int pairs, const Output& output, cudaStream_t stream) {
+  const bool revisits = product.groups.routed_blocks < product.groups.max_routed;
+  (revisits ? launch_product<Output, true> : launch_product<Output, false>)(product, pairs, output, stream);
 }
 
 }  // namespace
@@ -192,12 +225,12 @@ void multiply(const Product& product, PerToken<bf16> out, cudaStream_t stream) {
 }
 
 void multiply(const Product& product, PerToken<float> out, cudaStream_t stream) {
-  launch_product(product, product.matrix.rows / 2, StoreFloat{.out = out}, stream);
+  launch_grouped(product, product.matrix.rows / 2, StoreFloat{.out = out}, stream);
 }
 
 void multiply_gated(const Product& product, int width, GateActivation activation, PerToken<bf16> out,
                     cudaStream_t stream) {
-  launch_product(product, width, StoreGated{.activation = activation, .out = out}, stream);
+  launch_grouped(product, width, StoreGated{.activation = activation, .out = out}, stream);
 }
 
 void multiply_into_stream(const Product& product, const StreamUpdate& update, cudaStream_t stream) {
