@@ -55,7 +55,7 @@ struct Groups {
   const Routing* routing = nullptr;  // The groups that follow it.
   int max_routed = 0;
   int routed_blocks = 0;  // How many of them get blocks of their own.
-  // Whether the kernel just before writes `routing`. The next kernel then starts only once it can be read.
+  // Whether the kernel just before writes a routing. The next kernel then starts only once that can be read.
   bool just_routed = false;
 };
 

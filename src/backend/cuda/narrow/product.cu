@@ -3,6 +3,8 @@
 // A block copies 16 rows to shared memory before it waits for its input, and multiplies them by all tokens. Several
 // blocks share a multiprocessor, whose copies arrive in order, and each block that ends makes room for another, of this
 // kernel or the next. So memory stays busy while blocks multiply, and across the boundary between kernels.
+#include <cooperative_groups.h>
+
 #include <algorithm>
 
 #include "backend/cuda/narrow/kernels.h"
@@ -18,12 +20,34 @@ constexpr int kResults = kMaxTokens * kTilePairs;
 constexpr int kMinWarps = kResults / kWarpSize;
 constexpr int kMaxWarps = 12;
 
+constexpr int kMaxClusterBlocks = 8;
+
+// How blocks cover a product. The plain way has no registers to spare for the others, so each is a kernel of its own.
+enum class Cover : uint8_t {
+  kPlain,     // A block for each tile of each group.
+  kRevisits,  // Blocks for only some of the routed groups, which go on to the others.
+  kClusters,  // Where tiles are few: a cluster for each, with a block for each slab.
+};
+
 // A tile's rows come as one slab or, if they are long, as several.
 struct Tiling {
   CUtensorMap slabs;
   int slab_steps;
   int row_steps;
   int slabs_per_tile;
+};
+
+// Where a block starts.
+struct Origin {
+  int pair;
+  int step;
+
+  template <Cover kCover>
+  __device__ static Origin of(const Tiling& tiling) {
+    if constexpr (kCover != Cover::kClusters) return {static_cast<int>(blockIdx.x) * kTilePairs, 0};
+    return {static_cast<int>(__clusterIdx().x) * kTilePairs,
+            static_cast<int>(__clusterRelativeBlockRank()) * tiling.slab_steps};
+  }
 };
 
 struct Shared {
@@ -42,9 +66,10 @@ __device__ Group find_group(const Groups& groups, int index) {
 
 // For the first warp: starts to copy a slab and its scales.
 template <WeightFormat kFormat, typename Output>
-__device__ void request_slab(const Matrix& matrix, const Tiling& tiling, int stacked, int first_step, const Slab& slab,
+__device__ void request_slab(const Matrix& matrix, const Tiling& tiling, int stacked, Origin origin, const Slab& slab,
                              Shared& shared) {
-  const int first_pair = blockIdx.x * kTilePairs;
+  const int first_pair = origin.pair;
+  const int first_step = origin.step;
   if (elect_one()) {
     shared.loaded.arrive_expecting(Slab::bytes(tiling.slab_steps));
     tma_load(slab.row(0), tiling.slabs, shared.loaded, {0, first_step * kStepSpans, first_pair, 0, stacked},
@@ -65,22 +90,50 @@ __device__ void request_slab(const Matrix& matrix, const Tiling& tiling, int sta
   }
 }
 
+__device__ float2 sum_over_warps(const float2* partial_sums) {
+  float2 sum{};
+#pragma unroll
+  for (int warp = 0; warp < kMaxWarps; ++warp) {
+    const float2 part = warp * kWarpSize < blockDim.x ? partial_sums[warp * kResults + threadIdx.x] : float2{};
+    sum = {sum.x + part.x, sum.y + part.y};
+  }
+  return sum;
+}
+
+// For the whole cluster. Only its first block gets the sum.
+__device__ float2 sum_over_cluster(float2 sum) {
+  __shared__ float2 sums[kResults];
+  const auto cluster = cooperative_groups::this_cluster();
+  if (threadIdx.x < kResults) sums[threadIdx.x] = sum;
+  cluster.sync();
+  if (threadIdx.x < kResults && cluster.block_rank() == 0) {
+#pragma unroll
+    for (int block = 1; block < kMaxClusterBlocks; ++block) {
+      const float2 part = block < cluster.num_blocks() ? cluster.map_shared_rank(sums, block)[threadIdx.x] : float2{};
+      sum = {sum.x + part.x, sum.y + part.y};
+    }
+  }
+  cluster.sync();
+  return sum;
+}
+
 // For the whole block: its tile of shared.group, which is the product's index-th and whose first slab is on its way.
-template <WeightFormat kFormat, typename Output>
+template <WeightFormat kFormat, Cover kCover, typename Output>
 __device__ void multiply_tile(const Product& product, const Output& output, const Tiling& tiling, int index, int parity,
                               const Slab& slab, Shared& shared) {
   const auto& [matrix, input, groups] = product;
   const Group group = shared.group;
+  const Origin origin = Origin::of<kCover>(tiling);
   auto* const partial_sums = reinterpret_cast<float2*>(slab.row(kTileRows));
   const int warp = uniform_warp_index();
   const int lane = threadIdx.x % kWarpSize;
 
   const int result_token = threadIdx.x / kTilePairs;
   const int result_row = index * kMaxTokens + result_token;
-  const int result_pair = blockIdx.x * kTilePairs + threadIdx.x % kTilePairs;
+  const int result_pair = origin.pair + threadIdx.x % kTilePairs;
   const bool has_result = result_token < kMaxTokens && (group.tokens >> result_token & 1) != 0;
   const auto stack_rows = [&](int pair) {
-    const int2 rows = Output::rows(matrix, blockIdx.x * kTilePairs + pair);
+    const int2 rows = Output::rows(matrix, origin.pair + pair);
     return int2{group.matrix * matrix.rows + rows.x, group.matrix * matrix.rows + rows.y};
   };
   typename Output::Operand operand;
@@ -93,27 +146,23 @@ __device__ void multiply_tile(const Product& product, const Output& output, cons
   const bf16* values = input.values[(input.per_group ? index * kMaxTokens : 0) + token];
   float2 sums[2] = {};
 #pragma unroll 1
-  for (int first_step = 0;; parity ^= 1) {
+  for (int first_step = origin.step;; parity ^= 1) {
     const int step = first_step + warp * kWarpSteps;
     const Slice<kFormat> slice(matrix, stack_rows(lane / 4), values, step);
     shared.loaded.wait(parity);
     first_step += tiling.slab_steps;
     slice.multiply(slab, warp * kWarpSteps, min(first_step, tiling.row_steps) - step, shared.scales, sums);
-    if (first_step >= tiling.row_steps) break;
+    if (first_step >= tiling.row_steps || kCover == Cover::kClusters) break;
     __syncthreads();
-    if (warp == 0) request_slab<kFormat, Output>(matrix, tiling, group.matrix, first_step, slab, shared);
+    if (warp == 0) request_slab<kFormat, Output>(matrix, tiling, group.matrix, {origin.pair, first_step}, slab, shared);
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) partial_sums[warp * kResults + (lane % 4 * 2 + i) * kTilePairs + lane / 4] = sums[i];
   __syncthreads();
-  if (!has_result) return;
 
-  float2 result{};
-#pragma unroll
-  for (int i = 0; i < kMaxWarps; ++i) {
-    const float2 partial = i * kWarpSize < blockDim.x ? partial_sums[i * kResults + threadIdx.x] : float2{};
-    result = {result.x + partial.x, result.y + partial.y};
-  }
+  float2 result = has_result ? sum_over_warps(partial_sums) : float2{};
+  if constexpr (kCover == Cover::kClusters) result = sum_over_cluster(result);
+  if (!has_result || origin.step > 0) return;
   const float mean_square = __fdividef(static_cast<float>(squares), matrix.cols);
   float factor = input.squares == nullptr ? 1 : rsqrtf(mean_square + input.epsilon);
   if (input.factors != nullptr) factor *= input.factors[result_row];
@@ -124,9 +173,8 @@ __device__ void multiply_tile(const Product& product, const Output& output, cons
   output.store(result_row, result_pair, {result.x * factor, result.y * factor}, operand);
 }
 
-// Grid: (tiles, groups). With kRevisits there are fewer rows of blocks than there can be routed groups, and a block goes
-// on to those that have none. Shared memory: the slab, and then each warp's kResults sums.
-template <WeightFormat kFormat, typename Output, bool kRevisits>
+// Grid: (tiles, groups). Shared memory: the slab, and then each warp's kResults sums.
+template <WeightFormat kFormat, typename Output, Cover kCover>
 __global__ void __maxnreg__(is_4bit(kFormat) ? 72 : 80)
     product_kernel(const __grid_constant__ Product product, const __grid_constant__ Output output,
                    const __grid_constant__ Tiling tiling) {
@@ -137,7 +185,8 @@ __global__ void __maxnreg__(is_4bit(kFormat) ? 72 : 80)
   const bool is_first_warp = uniform_warp_index() == 0;
   const auto start = [&](Group group) {
     shared.group = group;
-    if (group.tokens != 0) request_slab<kFormat, Output>(product.matrix, tiling, group.matrix, 0, slab, shared);
+    if (group.tokens != 0)
+      request_slab<kFormat, Output>(product.matrix, tiling, group.matrix, Origin::of<kCover>(tiling), slab, shared);
   };
 
   if (is_first_warp) {
@@ -158,10 +207,10 @@ __global__ void __maxnreg__(is_4bit(kFormat) ? 72 : 80)
 #pragma unroll 1
   for (int index = blockIdx.y; shared.group.tokens != 0; parity ^= tiling.slabs_per_tile % 2) {
     const int next_index = index + groups.routed_blocks;
-    const bool has_next =
-        kRevisits && index >= groups.common_count && next_index < groups.common_count + groups.max_routed;
+    const bool has_next = kCover == Cover::kRevisits && index >= groups.common_count &&
+                          next_index < groups.common_count + groups.max_routed;
     const Group next = has_next ? find_group(groups, next_index) : Group{};
-    multiply_tile<kFormat>(product, output, tiling, index, parity, slab, shared);
+    multiply_tile<kFormat, kCover>(product, output, tiling, index, parity, slab, shared);
     if (next.tokens == 0) return;
     if (is_first_warp) start(next);
     __syncthreads();
@@ -182,40 +231,44 @@ CUtensorMap map_slabs(const Matrix& matrix, int pairs, int steps) {
                          Swizzle::kNone);
 }
 
-template <typename Output, bool kRevisits>
+template <typename Output, Cover kCover>
 auto* kernel_for(WeightFormat format) {
   switch (format) {
     case WeightFormat::kFp8Block:
-      return product_kernel<WeightFormat::kFp8Block, Output, kRevisits>;
+      return product_kernel<WeightFormat::kFp8Block, Output, kCover>;
     case WeightFormat::kFp8Channel:
-      return product_kernel<WeightFormat::kFp8Channel, Output, kRevisits>;
+      return product_kernel<WeightFormat::kFp8Channel, Output, kCover>;
     case WeightFormat::kInt4:
-      return product_kernel<WeightFormat::kInt4, Output, kRevisits>;
+      return product_kernel<WeightFormat::kInt4, Output, kCover>;
     case WeightFormat::kMxfp4:
-      return product_kernel<WeightFormat::kMxfp4, Output, kRevisits>;
+      return product_kernel<WeightFormat::kMxfp4, Output, kCover>;
     default:
-      return product_kernel<WeightFormat::kBFloat16, Output, kRevisits>;
+      return product_kernel<WeightFormat::kBFloat16, Output, kCover>;
   }
 }
 
-template <typename Output, bool kRevisits = false>
+int steps_per_row(const Matrix& matrix) { return ceil_div<int>(code_bytes(matrix.format, matrix.cols), kStepBytes); }
+int slabs_per_tile(const Matrix& matrix) { return ceil_div(steps_per_row(matrix), kMaxWarps * kWarpSteps); }
+
+template <typename Output, Cover kCover = Cover::kPlain>
 void launch_product(const Product& product, int pairs, const Output& output, cudaStream_t stream) {
   const auto& [matrix, input, groups] = product;
-  const int row_steps = ceil_div<int>(code_bytes(matrix.format, matrix.cols), kStepBytes);
-  const int slabs_per_tile = ceil_div(row_steps, (is_4bit(matrix.format) && getenv("HR_W4") ? atoi(getenv("HR_W4")) : kMaxWarps) * kWarpSteps);
-  const int slab_steps = ceil_div(row_steps, slabs_per_tile);
+  const int row_steps = steps_per_row(matrix);
+  const int slabs = slabs_per_tile(matrix);
+  const int slab_steps = ceil_div(row_steps, slabs);
   const int warps = std::max(kMinWarps, ceil_div(slab_steps, kWarpSteps));
   const size_t shared_bytes = Slab::bytes(slab_steps) + sizeof(float2) * warps * kResults;
-  const dim3 grid(pairs / kTilePairs, groups.common_count + groups.routed_blocks);
-  launch(kernel_for<Output, kRevisits>(matrix.format), {grid, dim3(warps * kWarpSize), shared_bytes}, stream, product, output,
-         Tiling{map_slabs<Output>(matrix, pairs, slab_steps), slab_steps, row_steps, slabs_per_tile});
+  const unsigned cluster = kCover == Cover::kClusters ? slabs : 1;
+  const dim3 grid(pairs / kTilePairs * cluster, groups.common_count + groups.routed_blocks);
+  launch(kernel_for<Output, kCover>(matrix.format), {grid, dim3(warps * kWarpSize), shared_bytes, cluster}, stream,
+         product, output, Tiling{map_slabs<Output>(matrix, pairs, slab_steps), slab_steps, row_steps, slabs});
 }
 
 // For the products that routed groups can have.
 template <typename Output>
 void launch_grouped(const Product& product, int pairs, const Output& output, cudaStream_t stream) {
   const bool revisits = product.groups.routed_blocks < product.groups.max_routed;
-  (revisits ? launch_product<Output, true> : launch_product<Output, false>)(product, pairs, output, stream);
+  (revisits ? launch_product<Output, Cover::kRevisits> : launch_product<Output>)(product, pairs, output, stream);
 }
 
 }  // namespace
@@ -224,8 +277,14 @@ void multiply(const Product& product, PerToken<bf16> out, cudaStream_t stream) {
   launch_product(product, product.matrix.rows / 2, StoreBf16{.out = out}, stream);
 }
 
+// Routers and low-rank projections come here, whose few, long rows would leave most multiprocessors idle.
 void multiply(const Product& product, PerToken<float> out, cudaStream_t stream) {
-  launch_grouped(product, product.matrix.rows / 2, StoreFloat{.out = out}, stream);
+  const int slabs = slabs_per_tile(product.matrix);
+  const bool has_few_tiles =
+      product.groups.routing == nullptr && product.matrix.rows / kTileRows <= multiprocessor_count();
+  const bool takes_clusters = has_few_tiles && slabs > 1 && slabs <= kMaxClusterBlocks;
+  (takes_clusters ? launch_product<StoreFloat, Cover::kClusters>
+                  : launch_grouped<StoreFloat>)(product, product.matrix.rows / 2, StoreFloat{.out = out}, stream);
 }
 
 void multiply_gated(const Product& product, int width, GateActivation activation, PerToken<bf16> out,

@@ -53,7 +53,10 @@ __global__ void __launch_bounds__(kMaxTokens* kWarpSize)
 
 void route(const ExpertWeights& experts, PerToken<const float> logits, TokenCount tokens, Routing* routing,
            int* distinct_experts, cudaStream_t stream) {
-  launch(experts.routed <= 8 * kWarpSize ? route_kernel<8> : route_kernel<kMaxExperts / kWarpSize>,
+  const int per_lane = ceil_div(experts.routed, kWarpSize);
+  launch(per_lane <= 8    ? route_kernel<8>
+         : per_lane <= 16 ? route_kernel<16>
+                          : route_kernel<kMaxExperts / kWarpSize>,
          {dim3(1), dim3(tokens.padded * kWarpSize)}, stream, experts, logits, tokens, routing, distinct_experts);
 }
 

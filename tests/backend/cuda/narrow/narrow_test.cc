@@ -161,6 +161,13 @@ TEST_P(NarrowTest, AddsOnlyTheHeldExpertsOfTheBestGroups) {
                  .held_every = 4});
 }
 
+// Half the experts are held, so some of these steps make more groups than have blocks.
+TEST_P(NarrowTest, AddsMoreHeldExpertsThanAreLikely) {
+  for (const int hidden : {256, 384, 4864}) {
+    check_experts({.hidden = hidden, .width = 128, .routed = 320, .active = 8, .held_every = 2});
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Formats, NarrowTest, testing::ValuesIn(wide::kFormats),
                          [](const auto& test) { return wide::name_of(test.param); });
 
