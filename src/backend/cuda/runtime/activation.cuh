@@ -14,7 +14,7 @@ __device__ inline float fast_tanh(float x) {
 }
 
 __device__ inline float situ(GateActivation activation, float gate, float up) {
-  const auto capped = [](float x, float limit) { return limit * fast_tanh(__fdividef(x, limit)); };
+  const auto capped = [](float x, float limit) { return limit * fast_tanh(x * fast_inverse(limit)); };
   return capped(gate, activation.beta) * sigmoid(gate) * capped(up, activation.linear_beta);
 }
 

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 
 #include <cstdint>
+#include <numbers>
 
 #include "backend/cuda/runtime/launch.cuh"
 
@@ -25,7 +26,19 @@ __device__ inline float warp_max(float value) {
   return value;
 }
 
-__device__ inline float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+// One instruction, where __fdividef spends more on subnormal values.
+__device__ inline float fast_inverse(float x) {
+  float inverse = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
+__device__ inline float sigmoid(float x) {
+  float power = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -std::numbers::log2e_v<float>));
+  return fast_inverse(1.0F + power);
+}
+
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
 // Two BF16 values in a word, the first in its low half.

@@ -31,12 +31,14 @@ __device__ inline int place_of(const ExpertWeights& experts, int expert) {
   return experts.map == nullptr ? expert : experts.map[expert];
 }
 
-// For a whole warp, whose lanes hold consecutive runs of keys: clears those of experts outside the best groups.
+// For a whole warp, in which keys[i] is that of expert 32 i + lane: clears those outside the best groups.
 template <int kPerLane>
 __device__ inline void keep_best_groups(const ExpertWeights& experts, uint32_t (&keys)[kPerLane]) {
   const int lane = threadIdx.x % kWarpSize;
   const int size = experts.routed / experts.groups;
-  const auto is_in = [&](int i, int group) { return static_cast<unsigned>(lane * kPerLane + i - group * size) < size; };
+  const auto is_in = [&](int i, int group) {
+    return static_cast<unsigned>(i * kWarpSize + lane - group * size) < size;
+  };
 
   uint32_t merit = 0;  // Of the group with this lane's number.
 #pragma unroll 1
@@ -65,6 +67,34 @@ __device__ inline void keep_best_groups(const ExpertWeights& experts, uint32_t (
   }
 }
 
+// Gives lane i < experts.active the expert with the i-th largest key, the first of equal ones, and the other lanes the
+// shared expert. Lane i keeps the largest of the keys[i], so a round looks at one key in each lane.
+template <int kPerLane>
+__device__ inline int take_best(const ExpertWeights& experts, uint32_t (&keys)[kPerLane]) {
+  const int lane = lane_index();
+  uint32_t run_best = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const uint32_t best = __reduce_max_sync(kAllLanes, keys[i]);
+    if (lane == i) run_best = best;
+  }
+
+  int expert = experts.routed;
+  uint32_t best = __reduce_max_sync(kAllLanes, run_best);
+#pragma unroll 1
+  for (int round = 0; round < experts.active; ++round) {
+    const int run = __ffs(__ballot_sync(kAllLanes, run_best == best)) - 1;
+    uint32_t key = keys[run];
+    const unsigned winners = __ballot_sync(kAllLanes, key == best);
+    if ((winners & -winners) == 1U << lane) keys[run] = key = 0;
+    best = __reduce_max_sync(kAllLanes, lane == run ? key : max(key, run_best));
+    const uint32_t rest = __reduce_max_sync(kAllLanes, key);
+    if (lane == run) run_best = rest;
+    if (lane == round) expert = run * kWarpSize + __ffs(winners) - 1;
+  }
+  return expert;
+}
+
 // Called by a whole warp with one token's router logits. Lane i < experts.active gets the i-th pick, and the next lane
 // the shared expert, wherever that is kept. The picks are distinct and valid whatever the logits' bits. kPerLane * 32
 // is at least experts.routed.
@@ -76,7 +106,7 @@ __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* l
   float biases[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {  // Without a branch, so that the loads travel together.
-    const int expert = min(lane * kPerLane + i, experts.routed - 1);
+    const int expert = min(i * kWarpSize + lane, experts.routed - 1);
     merits[i] = logits[expert];
     biases[i] = by_logit ? 0.0F : experts.selection_bias[expert];
   }
@@ -84,28 +114,11 @@ __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* l
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (!by_logit) merits[i] = sigmoid(merits[i]) + biases[i];
-    keys[i] = lane * kPerLane + i < experts.routed ? max(ordered_key(merits[i]), 1U) : 0;
+    keys[i] = i * kWarpSize + lane < experts.routed ? max(ordered_key(merits[i]), 1U) : 0;
   }
   if (experts.active_groups < experts.groups) keep_best_groups(experts, keys);
 
-  Pick pick{experts.routed, 0.0F};
-#pragma unroll 2
-  for (int round = 0; round < experts.active; ++round) {
-    uint32_t best = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) best = max(best, keys[i]);
-    uint32_t places = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) places |= keys[i] == best ? 1U << i : 0;
-    // Lanes hold ascending runs of experts, so on a tie the first place of the first lane wins.
-    const int place = __ffs(places) - 1;
-    const int winner = __ffs(__ballot_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best))) - 1;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys[i] = lane == winner && i == place ? 0 : keys[i];
-    const int expert = __shfl_sync(kAllLanes, lane * kPerLane + place, winner);
-    if (lane == round) pick.expert = expert;
-  }
-
+  Pick pick{take_best(experts, keys), 0.0F};
   const bool is_routed = lane < experts.active;
   const bool is_gated = lane == experts.active && experts.has_shared_gate;
   const float logit = is_routed || is_gated ? logits[is_gated ? experts.shared_gate_row() : pick.expert] : 0.0F;
