@@ -67,7 +67,7 @@ struct Decoder<kFormat> {
   using Nibbles = NibbleDecoder<kFormat>;
   static constexpr int kPieceValues = kScaleGroup;
   static constexpr Scaling kScaling = Scaling::kPiece;
-  static constexpr float kWideningFactor = 1;
+  static constexpr float kWideningFactor = kNibbleShortfall;
 
   __device__ static uint32_t load_scale(const Matrix& matrix, int row, int column) {
     return static_cast<const typename Nibbles::Scale*>(

@@ -13,6 +13,15 @@
 
 namespace headrace::cuda {
 
+// The codes' bits are read as tiny BF16 values, and one product both scales them and makes them large again. So that
+// its factor is finite, widened values fall short by this power of two, which the sums must make up. That changes no
+// rounding for scales from 2^-94 to 2^26; larger ones give infinities or NaN.
+inline constexpr int kNibbleShortfallBits = 32;
+inline constexpr float kNibbleShortfall = 1ULL << kNibbleShortfallBits;
+
+// 2^exponent in both halves.
+constexpr uint32_t power_of_two_pair(int exponent) { return (127 + exponent) * 0x00800080U; }
+
 __device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product = 0;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
@@ -27,17 +36,24 @@ template <>
 struct NibbleDecoder<WeightFormat::kInt4> {
   using Scale = uint16_t;
 
-  __device__ static uint32_t widen_scale(Scale scale) { return scale * 0x10001U; }
+  struct WideScale {
+    uint32_t factors[2];  // For a byte's low and high half.
+    uint32_t offset;
+  };
 
-  __device__ static void widen(uint32_t word, uint32_t scale, uint32_t (&pairs)[4]) {
-    constexpr uint32_t k128 = 0x43004300;  // Whose last place is worth 1.
-    constexpr uint32_t k136 = 0x43084308;
+  // As a BF16 value, a byte is that many times 2^-133.
+  __device__ static WideScale widen_scale(Scale scale) {
+    const uint32_t pair = scale * 0x10001U;
+    return {{multiply_pairs(pair, power_of_two_pair(133 - kNibbleShortfallBits)),
+             multiply_pairs(pair, power_of_two_pair(129 - kNibbleShortfallBits))},
+            multiply_pairs(pair, power_of_two_pair(3 - kNibbleShortfallBits) | 0x80008000U)};
+  }
+
+  __device__ static void widen(uint32_t word, const WideScale& scale, uint32_t (&pairs)[4]) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      uint32_t pair = 0;
-      asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;" : "=r"(pair) : "r"(word >> 4 * j), "r"(k128));  // a & b | c
-      asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(k136));
-      pairs[j] = multiply_pairs(pair, scale);
+      const uint32_t codes = word >> j / 2 * 8 & 0x000F000FU << j % 2 * 4;
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pairs[j]) : "r"(codes), "r"(scale.factors[j % 2]), "r"(scale.offset));
     }
   }
 };
@@ -46,21 +62,21 @@ struct NibbleDecoder<WeightFormat::kInt4> {
 template <>
 struct NibbleDecoder<WeightFormat::kMxfp4> {
   using Scale = uint8_t;
+  using WideScale = uint32_t;
 
-  // 2^-127 is subnormal, and 255 is NaN: both set the mantissa's first bit.
-  __device__ static uint32_t widen_scale(Scale scale) {
-    return scale * 0x00800080U | (scale == 0 || scale == 255 ? 0x00400040U : 0);
+  // The codes' exponents keep their bias, which is 126 less than BF16's. The byte 255 becomes NaN.
+  __device__ static WideScale widen_scale(Scale scale) {
+    return min((scale + 126U - kNibbleShortfallBits) << 7, 0x7FFFU) * 0x10001U;
   }
 
   // An integer product copies each nibble to two places, of which one has the sign where BF16 has it, and the other the
-  // exponent and mantissa. The exponent keeps its bias, which is exact for the subnormal 0.5 too.
-  __device__ static void widen(uint32_t word, uint32_t scale, uint32_t (&pairs)[4]) {
-    constexpr uint32_t kBiasFactor = 0x7E807E80;  // 2^126
+  // exponent and mantissa. That is exact for the subnormal 0.5 too.
+  __device__ static void widen(uint32_t word, WideScale scale, uint32_t (&pairs)[4]) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int shift = j % 2 * 4;
       const uint32_t copies = (word >> j / 2 * 8 & 0x000F000FU << shift) * (0x1040U >> shift);
-      pairs[j] = multiply_pairs(multiply_pairs(copies & 0x81C081C0U, kBiasFactor), scale);
+      pairs[j] = multiply_pairs(copies & 0x81C081C0U, scale);
     }
   }
 };

@@ -51,16 +51,22 @@ __device__ inline void pin(float (&d)[kCount]) {
 #define HEADRACE_D8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                        "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 #define HEADRACE_D16(i) HEADRACE_D8(i), HEADRACE_D8((i) + 8)
+#define HEADRACE_D24(i) HEADRACE_D16(i), HEADRACE_D8((i) + 16)
 #define HEADRACE_D32(i) HEADRACE_D16(i), HEADRACE_D16((i) + 16)
+#define HEADRACE_D40(i) HEADRACE_D32(i), HEADRACE_D8((i) + 32)
 #define HEADRACE_D48(i) HEADRACE_D32(i), HEADRACE_D16((i) + 32)
+#define HEADRACE_D56(i) HEADRACE_D48(i), HEADRACE_D8((i) + 48)
 #define HEADRACE_D64(i) HEADRACE_D32(i), HEADRACE_D32((i) + 32)
 #define HEADRACE_D96(i) HEADRACE_D64(i), HEADRACE_D32((i) + 64)
 #define HEADRACE_D128(i) HEADRACE_D64(i), HEADRACE_D64((i) + 64)
 #define HEADRACE_R8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define HEADRACE_R16 HEADRACE_R8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define HEADRACE_R32 HEADRACE_R16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define HEADRACE_R48 HEADRACE_R32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define HEADRACE_R64 HEADRACE_R48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define HEADRACE_R24 HEADRACE_R16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define HEADRACE_R32 HEADRACE_R24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define HEADRACE_R40 HEADRACE_R32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define HEADRACE_R48 HEADRACE_R40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define HEADRACE_R56 HEADRACE_R48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define HEADRACE_R64 HEADRACE_R56 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define HEADRACE_R96 HEADRACE_R64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define HEADRACE_R128 HEADRACE_R96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
@@ -92,8 +98,11 @@ __device__ inline void pin(float (&d)[kCount]) {
 
 HEADRACE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 HEADRACE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
+HEADRACE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
 HEADRACE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
+HEADRACE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
 HEADRACE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
+HEADRACE_WGMMA(112, 56, 56, 57, 58, 59, 60, 61, 62)
 HEADRACE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 HEADRACE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 HEADRACE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)

@@ -11,9 +11,7 @@ __global__ void normalize_kernel(Stream in, Encodings out, std::span<Counter> cl
   const int token = token_from_end();
   prefetch_norm(in);
   const bool is_live = begin_token(tokens, token);
-  if (token == 0) {
-    for (size_t i = threadIdx.x; i < cleared.size(); i += blockDim.x) cleared[i].value = 0;
-  }
+  if (token == 0) clear_counters(cleared);
   if (!is_live) return;
   normalize_token(in, out, token, [&](int channel) { return ChannelRun::load(in.residual[token] + channel); });
 }

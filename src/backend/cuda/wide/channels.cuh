@@ -12,7 +12,8 @@ namespace headrace::cuda::wide {
 
 inline constexpr int kRunLength = 8;
 inline constexpr int kChannelsPerWarp = kRunLength * kWarpSize;
-inline constexpr int kMaxTokenWarps = 32;
+inline constexpr int kMaxTokenWarps =
+    16;  // So that several blocks share a multiprocessor, and hide each other's waits.
 
 __device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -30,13 +31,19 @@ struct ChannelRun {
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
-  __device__ static ChannelRun load(const bf16* from) {
-    const uint4 words = *reinterpret_cast<const uint4*>(from);
+  __device__ static ChannelRun load(const bf16* from) { return unpack(*reinterpret_cast<const uint4*>(from)); }
+
+  __device__ static ChannelRun unpack(uint4 words) {
     const float2 a = unpack_bf16(words.x);
     const float2 b = unpack_bf16(words.y);
     const float2 c = unpack_bf16(words.z);
     const float2 d = unpack_bf16(words.w);
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  }
+
+  __device__ void add(float weight, const ChannelRun& term) {
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) values[i] += weight * term.values[i];
   }
 
   __device__ void store(float* to) const {
@@ -51,8 +58,9 @@ struct ChannelRun {
 };
 
 inline LaunchShape block_per_token(TokenCount tokens, int width) {
-  return {.grid = dim3(tokens.padded),
-          .block = dim3(std::min(ceil_div(width, kChannelsPerWarp), int{kMaxTokenWarps}) * kWarpSize)};
+  const int warp_runs = ceil_div(width, kChannelsPerWarp);
+  const int passes = ceil_div(warp_runs, int{kMaxTokenWarps});
+  return {.grid = dim3(tokens.padded), .block = dim3(ceil_div(warp_runs, passes) * kWarpSize)};
 }
 
 // Calls visit(first channel) for each of this thread's runs below `width`.

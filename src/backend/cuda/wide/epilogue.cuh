@@ -16,6 +16,27 @@ struct RowWriter {
 
   __device__ int row_of(int token) const { return __shfl_sync(kAllLanes, output_row, token); }
 
+  static constexpr int kStagedChannels = 16;
+
+  // Takes the thread's pairs of kStagedChannels, in wgmma's order.
+  template <typename Pair>
+  __device__ void stage(int first, const Pair (&pairs)[4]) const {
+    constexpr int kValueBytes = sizeof(Pair) / 2;
+    const int lane = lane_index();
+    if constexpr (kValueBytes == sizeof(bf16)) {
+      const std::byte* const to = staging + swizzled_offset(lane % 16, (first + lane / 16 * 8) * kValueBytes);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int offset = swizzled_offset(lane / 4 + i % 2 * 8, (first + i / 2 * 8 + lane % 4 * 2) * kValueBytes);
+        *reinterpret_cast<Pair*>(staging + offset) = pairs[i];
+      }
+    }
+  }
+
   // pack(i) gives the output for sums i and i + 1, and emit(address, uint4) writes 16 bytes of it.
   template <int kChannels, typename Pack, typename Emit>
   __device__ void write(const Pack& pack, const Emit& emit) const {
@@ -33,9 +54,9 @@ struct RowWriter {
 #pragma unroll
     for (int channel = 0; channel < kChannels; channel += kPassChannels) {
 #pragma unroll
-      for (int i = 0; i < kPassChannels / 2; i += 2) {
-        const int offset = swizzled_offset(lane / 4 + i % 4 * 4, (i / 4 * 8 + lane % 4 * 2) * kValueBytes);
-        *reinterpret_cast<Pair*>(staging + offset) = pack(channel / 2 + i);
+      for (int first = 0; first < kPassChannels; first += kStagedChannels) {
+        const int i = (channel + first) / 2;
+        stage<Pair>(first, {pack(i), pack(i + 2), pack(i + 4), pack(i + 6)});
       }
       __syncwarp();
       const bool is_wanted = channel < channels_left && column < kPassChannels * kValueBytes;
@@ -91,7 +112,7 @@ __device__ inline void activate_sums(const RowWriter& writer, float (&sums)[C::k
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = writer.row_of(lane_index() / 4 + 8 * half);
-      factors[half] = row >= 0 ? product.input_factors[row] : 0.0F;
+      factors[half] = row >= 0 ? __ldcg(&product.input_factors[row]) : 0.0F;
     }
 #pragma unroll
     for (int i = 0; i < 2 * kValues; ++i) sums[i] *= factors[i / 2 % 2];
@@ -105,28 +126,33 @@ __device__ inline void activate_sums(const RowWriter& writer, float (&sums)[C::k
   }
 }
 
-// The tile's channels are one scale block, and a token's share of it lies in four neighbouring lanes.
-__device__ inline void write_fp8(const RowWriter& writer, float (&sums)[kScaleBlock]) {
-  constexpr int kValues = kScaleBlock / 2;
+// The tile's channels are one scale block. share(largest) makes the largest magnitudes of the thread's two tokens those
+// of the whole block, if another warp has part of it.
+template <int kCount, typename Share>
+__device__ inline void write_fp8(const RowWriter& writer, float (&sums)[kCount], const Share& share) {
+  constexpr int kValues = kCount / 2;
   float largest[2] = {};
 #pragma unroll
   for (int i = 0; i < kValues; ++i) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
+#pragma unroll
+  for (float& value : largest) value = warp_max<4>(value);
+  share(largest);
 
   float inverse[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float scale = fp8_scale(warp_max<4>(largest[half]));
+    const float scale = fp8_scale(largest[half]);
     const int row = writer.row_of(lane_index() / 4 + 8 * half);
     if (row >= 0 && lane_index() % 4 == 0)
       writer.product.output.scales[row][writer.first_channel / kScaleBlock] = scale;
     inverse[half] = 1.0F / scale;
   }
-  writer.write<kScaleBlock>(
-      [&](int i) { return pack_fp8(sums[i] * inverse[i / 2 % 2], sums[i + 1] * inverse[i / 2 % 2]); }, StoreChunk{});
+  writer.write<kCount>([&](int i) { return pack_fp8(sums[i] * inverse[i / 2 % 2], sums[i + 1] * inverse[i / 2 % 2]); },
+                       StoreChunk{});
 }
 
-template <typename C>
-__device__ inline void write_tile(const RowWriter& writer, float (&sums)[C::kRows / 2]) {
+template <typename C, typename Share>
+__device__ inline void write_tile(const RowWriter& writer, float (&sums)[C::kRows / 2], const Share& share) {
   const auto as_floats = [&](int i) { return float2{sums[i], sums[i + 1]}; };
   if constexpr (C::kEpilogue == Epilogue::kGate) activate_sums<C>(writer, sums);
   if constexpr (C::kEpilogue == Epilogue::kStoreFloat) {
@@ -134,7 +160,7 @@ __device__ inline void write_tile(const RowWriter& writer, float (&sums)[C::kRow
   } else if constexpr (C::kEpilogue == Epilogue::kAddFloat) {
     writer.write<C::kChannels>(as_floats, AddChunk{});
   } else if constexpr (C::kEpilogue == Epilogue::kGate && C::kScaled) {
-    write_fp8(writer, sums);
+    write_fp8(writer, sums, share);
   } else {
     writer.write<C::kChannels>([&](int i) { return pack_bf16(sums[i], sums[i + 1]); }, StoreChunk{});
   }

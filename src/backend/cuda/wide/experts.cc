@@ -1,46 +1,70 @@
 // The expert layer. Its core takes lists of rows, and so serves token-major and batched input alike.
+#include <algorithm>
 #include <stdexcept>
 
-#include "backend/cuda/wide/product.h"
+#include "backend/cuda/wide/mlp_products.h"
 #include "backend/cuda/wide/wide.h"
 
 namespace headrace::cuda::wide {
 namespace {
 
-// Both products of each group of an Mlp, over the rows in that group's list. It reads and writes no others.
+// Each group of an Mlp over the rows in that group's list. It reads and writes no others.
 class ListedMlps {
  public:
   ListedMlps(Carver& carver, const Mlp& mlps, int64_t rows, int capacity)
       : mlps_(mlps),
-        counters_(carver.take<Counter>(mlps.down.groups + kProducts)),
+        counters_(carver.take<Counter>(counter_count())),
         lists_{counters_, carver.take<int>(int64_t{mlps.down.groups} * capacity), capacity},
         gated_(carve_gated(carver, mlps, rows)) {}
 
-  // The lists' sizes, and then the tiles that each product has claimed. All must be cleared before the lists are made.
-  std::span<Counter> counters() const { return {counters_, static_cast<size_t>(mlps_.down.groups + kProducts)}; }
-  std::span<Counter> claimed_tiles() const { return counters().last(kProducts); }
+  // The lists' sizes, and then the products' counters. All must be cleared before the lists are made.
+  std::span<Counter> counters() const { return {counters_, counter_count()}; }
+  std::span<Counter> product_counters() const { return counters().subspan(mlps_.down.groups); }
+  std::span<Counter> shared_counters() const { return counters().last(MlpProducts::counter_count(1)); }
   const ExpertLists& lists() const { return lists_; }
 
   // out[row] = mlps_g(input_factors[row] * input[row / rows_per_input])
-  void run(const ActivationsView& input, int rows_per_input, const float* input_factors, PerToken<bf16> out,
-           const Context& context) const {
-    Product gate_up = gate_up_product(mlps_, input, gated_);
-    gate_up.grouping = {lists_, rows_per_input, &claimed_tiles().front(), /*waits_for_lists=*/true};
-    gate_up.input_factors = input_factors;
-    run_product(gate_up, context);
-    run_product({mlps_.down, gated_.view(), Epilogue::kStoreBf16, as_output(out), mlps_.gate_up.cols,
-                 Grouping{lists_, 1, &claimed_tiles().back()}},
-                context);
+  MlpProducts products(const ActivationsView& input, float token_share, int rows_per_input, const float* input_factors,
+                       PerToken<bf16> out) const {
+    MlpProducts products(mlps_, input, gated_, out, product_counters());
+    products.gate_up.grouping = {lists_, token_share, rows_per_input};
+    products.gate_up.input_factors = input_factors;
+    products.down.grouping = {lists_, token_share};
+    return products;
   }
 
  private:
-  static constexpr int kProducts = 2;
+  size_t counter_count() const {
+    return mlps_.down.groups + MlpProducts::counter_count(mlps_.down.groups) + MlpProducts::counter_count(1);
+  }
 
   const Mlp& mlps_;
   Counter* counters_;
   ExpertLists lists_;
   Activations gated_;
 };
+
+// Removes the last of a matrix's groups, and returns it.
+Matrix take_last_group(Matrix& matrix) {
+  const int64_t rows = int64_t{--matrix.groups} * matrix.rows;
+  const int64_t scales = scale_bytes(matrix.format, rows, matrix.cols);
+  Matrix last = matrix;
+  last.groups = 1;
+  last.data = static_cast<const std::byte*>(matrix.data) + code_bytes(matrix.format, rows * matrix.cols);
+  if (is_fp8(matrix.format)) last.scales += scales / sizeof(float);
+  if (is_4bit(matrix.format)) last.group_scales = static_cast<const std::byte*>(matrix.group_scales) + scales;
+  return last;
+}
+
+// With few tokens a stacked shared expert is one more that waits for its weights. With many it is better run apart.
+ExpertWeights arranged_for(int tokens, ExpertWeights experts) {
+  constexpr int kMostStackedTokens = 256;
+  if (experts.has_shared() && experts.held() > 0 && tokens > kMostStackedTokens) {
+    Mlp& mlps = experts.mlps;
+    experts.separate_shared = {take_last_group(mlps.gate_up), take_last_group(mlps.down), mlps.activation};
+  }
+  return experts;
+}
 
 // BF16 rows, and their copy in another encoding if the matrix that reads them needs one.
 struct Reencoded {
@@ -54,6 +78,38 @@ struct Reencoded {
   static bool needs_copy(const Matrix& reader) { return reader.format != WeightFormat::kBFloat16; }
 };
 
+// A router has few rows, so unless the tokens are many its product is split along the columns.
+class Router {
+ public:
+  Router(Carver& carver, const Matrix& matrix, int tokens) : matrix_(matrix) {
+    const int64_t outputs = std::clamp(int64_t{tokens} * matrix.cols / 2, kCheapOutputs, kBusyOutputs);
+    const int most_rows = std::clamp(static_cast<int>(outputs / matrix.rows), tokens, kMaxLogitParts * tokens);
+    logits_.parts = carver.take_rows<float>(most_rows, matrix.rows);
+    if (matrix.cols % kScaleBlock != 0) return;  // The input's rows are padded.
+    logits_.count =
+        std::max(1, std::min({most_rows / std::max(tokens, 1), kMaxLogitParts, matrix.cols / kLeastColumns}));
+    while (matrix.cols % (logits_.count * kStepColumns) != 0) --logits_.count;
+  }
+
+  const Logits& run(ActivationsView input, const Context& context) const {
+    input.values.stride /= logits_.count;
+    Product product{matrix_, input, Epilogue::kStoreFloat, as_output(logits_.parts), matrix_.rows};
+    product.splits = logits_.count;
+    run_product(product, context);
+    return logits_;
+  }
+
+ private:
+  // The partial logits may take as many bytes as the input, but at least and at most so many values.
+  static constexpr int64_t kCheapOutputs = 1 << 19;
+  static constexpr int64_t kBusyOutputs = 1 << 22;  // A large tile for each multiprocessor.
+  static constexpr int kStepColumns = 64;
+  static constexpr int kLeastColumns = 512;
+
+  const Matrix& matrix_;
+  Logits logits_;
+};
+
 class ExpertLayer {
  public:
   ExpertLayer(Carver& carver, const ExpertWeights& experts, int tokens)
@@ -62,7 +118,7 @@ class ExpertLayer {
         normalized_(next_),
         router_input_(normalized_.add(carver, experts.router, tokens).view()),
         input_(normalized_.add(carver, experts.latent ? experts.latent->down : experts.mlps.gate_up, tokens).view()),
-        logits_(carver.take_rows<float>(tokens, experts.router.rows)),
+        router_(carver, experts.router, tokens),
         mlps_(carver, experts.mlps, int64_t{tokens} * experts.picks(), tokens),
         outputs_(carver.take_rows<bf16>(tokens * experts.picks(), experts.mlps.gate_up.cols)) {
     picks_ = {mlps_.lists(), carver.take<float>(int64_t{tokens} * experts.picks())};
@@ -73,18 +129,17 @@ class ExpertLayer {
 
   Stream add_to(const Stream& stream, Norm next, int* distinct_experts, const Context& context) const {
     normalize(stream, normalized_, mlps_.counters(), context);
-    run_product({experts_.router, router_input_, Epilogue::kStoreFloat, as_output(logits_), experts_.router.rows},
-                context);
-    route(experts_, logits_, picks_, distinct_experts, context);
+    route(experts_, router_.run(router_input_, context), picks_, distinct_experts, context);
 
     const ActivationsView input = experts_.latent ? enter_latent(*experts_.latent, context) : input_;
-    mlps_.run(input, experts_.picks(), picks_.input_factors, outputs_, context);
-    Combination sum{.picked = {outputs_, picks_.weights, experts_.picks()}, .has_absent = experts_.map != nullptr};
+    const float token_share = static_cast<float>(experts_.active) / static_cast<float>(experts_.routed);
+    run_mlps(mlps_.products(input, token_share, experts_.picks(), picks_.input_factors, outputs_), context);
+    Combination sum{.picked = {outputs_, picks_.weights, experts_.picks()}};
     if (experts_.latent) {
       leave_latent(*experts_.latent, sum, stream, context);
       sum = {};
     }
-    if (experts_.separate_shared) sum.shared = run_shared(*experts_.separate_shared, context);
+    if (experts_.separate_shared) sum.shared = {shared_.output, picks_.shared_weights, 1};
 
     if (stream.source.data != nullptr) {  // The next block will not read the residual as it is.
       combine(sum, stream, {}, context);
@@ -123,11 +178,10 @@ class ExpertLayer {
     latent_.up_input = latent_.normalized.add(carver, latent.up, tokens).view();
   }
 
-  Terms run_shared(const Mlp& mlp, const Context& context) const {
-    run_product(gate_up_product(mlp, shared_.input, shared_.gated), context);
-    run_product({mlp.down, shared_.gated.view(), Epilogue::kStoreBf16, as_output(shared_.output), mlp.gate_up.cols},
-                context);
-    return {shared_.output, picks_.shared_weights, 1};
+  void run_mlps(const MlpProducts& routed, const Context& context) const {
+    if (!experts_.separate_shared) return run_in_turn(routed, context);
+    run_side_by_side({*experts_.separate_shared, shared_.input, shared_.gated, shared_.output, mlps_.shared_counters()},
+                     routed, context);
   }
 
   ActivationsView enter_latent(const ExpertLatent& latent, const Context& context) const {
@@ -147,7 +201,7 @@ class ExpertLayer {
   Encodings normalized_;  // Of the stream before it, partly in the same place.
   ActivationsView router_input_;
   ActivationsView input_;
-  PerToken<float> logits_;
+  Router router_;
   ListedMlps mlps_;
   PerToken<bf16> outputs_;
   Picks picks_;
@@ -181,7 +235,10 @@ struct BatchBuffers {
 size_t workspace_bytes(const ExpertWeights& experts, int tokens) {
   Carver carver;
   const ExpertLayer layer(carver, experts, tokens);
-  return carver.bytes();
+  Carver arranged_carver;
+  const ExpertWeights arranged = arranged_for(tokens, experts);
+  const ExpertLayer arranged_layer(arranged_carver, arranged, tokens);
+  return std::max(carver.bytes(), arranged_carver.bytes());
 }
 
 size_t workspace_bytes(const Mlp& mlps, const ExpertBatches& batches) {
@@ -193,15 +250,16 @@ size_t workspace_bytes(const Mlp& mlps, const ExpertBatches& batches) {
 Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next, int* distinct_experts,
                    const Context& context) {
   Carver carver(context.workspace);
-  return ExpertLayer(carver, experts, context.tokens.padded).add_to(stream, next, distinct_experts, context);
+  const int tokens = context.tokens.padded;
+  return ExpertLayer(carver, arranged_for(tokens, experts), tokens).add_to(stream, next, distinct_experts, context);
 }
 
 void run_expert_batches(const Mlp& mlps, const ExpertBatches& in, PerToken<bf16> out, const Context& context) {
   Carver carver(context.workspace);
   const BatchBuffers buffers(carver, mlps, in);
   const Context batched{{.padded = in.capacity}, context.workspace, context.stream};
-  list_batches(mlps, in, buffers.mlps.lists(), buffers.input.copy, buffers.mlps.claimed_tiles(), batched);
-  buffers.mlps.run(buffers.input.view, 1, nullptr, out, batched);
+  list_batches(mlps, in, buffers.mlps.lists(), buffers.input.copy, buffers.mlps.product_counters(), batched);
+  run_in_turn(buffers.mlps.products(buffers.input.view, 1, 1, nullptr, out), batched);
 }
 
 }  // namespace headrace::cuda::wide

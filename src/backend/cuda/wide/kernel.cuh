@@ -8,12 +8,9 @@
 #include "backend/cuda/wide/consumer.cuh"
 #include "backend/cuda/wide/nibble_consumer.cuh"
 #include "backend/cuda/wide/producers.cuh"
+#include "backend/cuda/wide/scheduler.cuh"
 
 namespace headrace::cuda::wide {
-
-// Two consumers with 192 accumulators each need the registers that the producers can spare.
-inline constexpr int kProducerRegisters = 56;
-inline constexpr int kConsumerRegisters = 224;
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_constant__ ProductArgs args) {
@@ -25,16 +22,20 @@ __global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_co
     prefetch_tensor_map(args.weights);
     pipeline.init_barriers();
   }
+  if (C::kMayPair && args.is_paired) synchronize_pair();
   __syncthreads();
-  if (args.product.grouping.waits_for_lists) wait_for_earlier_kernels();
+  if (args.product.overlap.leads) wait_for_earlier_kernels();
   let_next_kernel_start();
 
+  // Two consumers with 192 accumulators each need the registers that the producers can spare.
+  constexpr int kProducerRegisters = C::kScaled ? 72 : 56;
+  constexpr int kConsumerRegisters = C::kScaled ? 216 : 224;
   constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
   const int warp = uniform_warp_index();
   if (warp < kProducerWarps) {
     if constexpr (C::kConsumers > 1) shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      schedule_tiles(args, pipeline);
+      Scheduler<C>(args, pipeline).run();
     } else if (warp == 1) {
       load_weights(args, pipeline);
     } else {
@@ -48,26 +49,39 @@ __global__ void __launch_bounds__(C::kThreads, 1) product_kernel(const __grid_co
 
 template <typename C>
 int tile_count(const Product& product, int tokens) {
-  return ceil_div(tokens, C::kTokens) * ceil_div(product.output_width, C::kChannels);
+  return ceil_div(tokens, C::kTokens) * ceil_div(product.output_width, C::kChannels) * product.splits;
+}
+
+// Pairs need groups that fill two tiles, and more tiles than blocks. They claim two tiles at a time, which must then
+// belong to one group.
+template <typename C>
+bool runs_in_pairs(const Product& product, Blocks blocks, int tokens) {
+  const int likely_tokens = static_cast<int>(product.grouping.likely_tokens(tokens));
+  return C::kMayPair && likely_tokens > C::kTokens + kConsumerTokens &&
+         product.matrix.groups * tile_count<C>(product, likely_tokens) > blocks.assigned &&
+         (!product.overlap.exists() || tile_count<C>(product, 1) % kPairBlocks == 0);
 }
 
 template <typename C>
-void launch_product(const Product& product, const Context& context) {
+void launch_product(const Product& product, Blocks blocks, const Context& context) {
   static_assert(sizeof(Pipeline<C>) <= kMaxSharedBytes);
   const Matrix& matrix = product.matrix;
   const int row_bytes = matrix.cols * C::kWeightBytes / C::kStepColumns;
   const ProductArgs args{.weights = make_tensor_map(matrix.data,
                                                     {{row_bytes, 1, C::kWeightBytes},
-                                                     {int64_t{matrix.groups} * matrix.rows, row_bytes, C::kPartRows}},
+                                                     {int64_t{matrix.groups} * matrix.rows, row_bytes, C::kBoxRows}},
                                                     C::kNibbles ? Swizzle::kNone : Swizzle::k128Bytes),
                          .product = product,
                          .tokens = context.tokens,
-                         .steps = ceil_div(row_bytes, C::kWeightBytes)};
+                         .blocks = blocks,
+                         .steps = ceil_div(row_bytes, C::kWeightBytes) / product.splits,
+                         .is_paired = runs_in_pairs<C>(product, blocks, context.tokens.padded)};
   const int most_tiles = matrix.groups * tile_count<C>(product, context.tokens.padded);
   launch(product_kernel<C>,
-         {.grid = dim3(std::min(most_tiles, multiprocessor_count())),
+         {.grid = dim3(std::max(std::min(most_tiles, blocks.end) - blocks.first, 0)),
           .block = dim3(C::kThreads),
-          .shared_bytes = sizeof(Pipeline<C>)},
+          .shared_bytes = sizeof(Pipeline<C>),
+          .cluster = args.is_paired ? kPairBlocks : 1U},
          context.stream, args);
 }
 

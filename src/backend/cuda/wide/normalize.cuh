@@ -6,6 +6,11 @@
 
 namespace headrace::cuda::wide {
 
+// By a whole block.
+__device__ inline void clear_counters(std::span<Counter> counters) {
+  for (size_t i = threadIdx.x; i < counters.size(); i += blockDim.x) counters[i].value = 0;
+}
+
 // At most once in a kernel.
 __device__ inline float block_sum(float value) {
   __shared__ float warp_sums[kMaxTokenWarps];
@@ -62,9 +67,10 @@ __device__ inline void prefetch_norm(const Stream& stream) {
   for_each_run(stream.hidden, [&](int channel) { prefetch_line(stream.norm.weight + channel); });
 }
 
-// update(channel) gives each run of the token's residual, and leaves it in memory too.
-template <typename Update>
-__device__ inline void normalize_token(const Stream& in, const Encodings& out, int token, const Update& update) {
+// update(channel) gives each run of the token's residual, and leaves all but a thread's last in memory too. Then whole
+// warps call visit(run, channel), with zeros past the end.
+template <typename Update, typename Visit>
+__device__ inline void for_each_normalized_run(const Stream& in, int token, const Update& update, const Visit& visit) {
   float squares = 0;
   ChannelRun last_run;  // Usually this thread's only one.
   int last_channel = -1;
@@ -84,6 +90,13 @@ __device__ inline void normalize_token(const Stream& in, const Encodings& out, i
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) run.values[i] *= factor * weight.values[i];
     }
+    visit(run, channel);
+  });
+}
+
+template <typename Update>
+__device__ inline void normalize_token(const Stream& in, const Encodings& out, int token, const Update& update) {
+  for_each_normalized_run(in, token, update, [&](const ChannelRun& run, int channel) {
     store_encoded(run, out, token, channel, in.hidden);
   });
 }

@@ -1,4 +1,4 @@
-// The warps that choose a block's tiles and load their operands.
+// The warps that load a tile's operands.
 #pragma once
 
 #include "backend/cuda/wide/channels.cuh"
@@ -13,120 +13,6 @@ __device__ inline void copy_chunk_async(void* to, const void* from, int index, i
       "@wanted cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(shared_address(to)),
       "l"(from), "r"(index), "r"(count)
       : "memory");
-}
-
-// Counts as one arrival, once this thread's copies so far have landed.
-__device__ inline void arrive_after_copies(Mbarrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
-}
-
-// Numbers the tiles, group after group, and finds them for a warp that asks in rising order. It looks at 32 groups at a
-// time, one in each lane.
-template <typename C>
-class TileFinder {
- public:
-  struct Found {
-    Tile tile;
-    int first_token;  // In the group's list.
-  };
-
-  __device__ explicit TileFinder(const ProductArgs& args)
-      : args_(args), channel_tiles_(ceil_div(args.product.output_width, int{C::kChannels})) {}
-
-  __device__ Found find(int index) {
-    for (int known = __shfl_sync(kAllLanes, end_, kWarpSize - 1); index >= known;
-         known = __shfl_sync(kAllLanes, end_, kWarpSize - 1)) {
-      first_group_ += kWarpSize;
-      if (first_group_ >= args_.product.matrix.groups) return {};
-      look_at_groups(known);
-    }
-    const int owner = __popc(__ballot_sync(kAllLanes, end_ <= index));
-    const int tokens = __shfl_sync(kAllLanes, tokens_, owner);
-    return find_in_group(first_group_ + owner, tokens,
-                         index - __shfl_sync(kAllLanes, end_, owner) + tile_count(tokens));
-  }
-
- private:
-  // Tiles go down a band of this many token tiles before they move to the next channels, so that those that run at the
-  // same time find both operands in the L2 cache.
-  static constexpr int kBand = 16;
-
-  __device__ int tile_count(int tokens) const { return ceil_div(tokens, int{C::kTokens}) * channel_tiles_; }
-
-  __device__ void look_at_groups(int earlier_tiles) {
-    const Product& product = args_.product;
-    const int group = first_group_ + lane_index();
-    tokens_ = 0;
-    if (group < product.matrix.groups) {
-      tokens_ =
-          product.grouping.exists() ? __ldcg(&product.grouping.lists.sizes[group].value) : live_count(args_.tokens);
-    }
-    end_ = tile_count(tokens_);
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int below = __shfl_up_sync(kAllLanes, end_, distance);
-      if (lane_index() >= distance) end_ += below;
-    }
-    end_ += earlier_tiles;
-  }
-
-  __device__ Found find_in_group(int group, int tokens, int index) const {
-    const int band_start = index / (kBand * channel_tiles_) * kBand;
-    const int band_size = min(kBand, ceil_div(tokens, int{C::kTokens}) - band_start);
-    const int in_band = index - band_start * channel_tiles_;
-    const int first_token = (band_start + in_band % band_size) * C::kTokens;
-    return {{.tokens = min(C::kTokens, tokens - first_token),
-             .group = group,
-             .first_channel = in_band / band_size * C::kChannels},
-            first_token};
-  }
-
-  const ProductArgs& args_;
-  int channel_tiles_;
-  int first_group_ = -kWarpSize;
-  int tokens_ = 0;  // Of this lane's group.
-  int end_ = 0;     // The number of the first tile after this lane's group.
-};
-
-// Experts' tiles differ in cost, so blocks claim them one by one. With fixed turns they would drift apart, and tiles
-// that share weights would each fetch them from memory.
-__device__ inline int next_tile_index(const Grouping& grouping, int index) {
-  if (grouping.exists()) {
-    if (lane_index() == 0) index = atomicAdd(&grouping.claimed_tiles->value, 1);
-    index = __shfl_sync(kAllLanes, index, 0);
-  }
-  return index + static_cast<int>(gridDim.x);
-}
-
-__device__ inline int row_in_list(const Grouping& grouping, int group, int place) {
-  return grouping.exists() ? __ldcg(&grouping.lists.rows[group * grouping.lists.capacity + place]) : place;
-}
-
-// Neither this nor load_weights() waits for earlier kernels, so the weights start to load before those end.
-template <typename C>
-__device__ inline void schedule_tiles(const ProductArgs& args, Pipeline<C>& pipeline) {
-  const Grouping& grouping = args.product.grouping;
-  TileFinder<C> finder(args);
-  RingCursor<1> cursor;
-  for (int index = static_cast<int>(blockIdx.x);; index = next_tile_index(grouping, index), cursor.advance()) {
-    const auto [tile, first_token] = finder.find(index);
-    int rows[C::kTokens / kWarpSize];
-#pragma unroll
-    for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
-      const int token = i * kWarpSize + lane_index();
-      rows[i] = token < tile.tokens ? row_in_list(grouping, tile.group, first_token + token) : -1;
-    }
-
-    cursor.wait_empty(&pipeline.tile_empty);
-#pragma unroll
-    for (int i = 0; i < C::kTokens / kWarpSize; ++i) {
-      pipeline.input_rows[i * kWarpSize + lane_index()] = max(rows[i], 0) / grouping.rows_per_input;
-      pipeline.output_rows[i * kWarpSize + lane_index()] = rows[i];
-    }
-    if (lane_index() == 0) pipeline.tile = tile;
-    pipeline.tile_full.arrive();
-    if (tile.tokens == 0) return;
-  }
 }
 
 // All blocks add to the residual at about the same moment. Its lines come to the L2 cache during the steps before that,
@@ -154,12 +40,14 @@ static __device__ const float kUnitScale = 1;
 template <typename C>
 class ScaleLoader {
  public:
-  __device__ ScaleLoader(const ProductArgs& args, const Tile& tile) {
+  __device__ explicit ScaleLoader(const ProductArgs& args) : args_(args) {}
+
+  __device__ void start(const Tile& tile) {
     if (!C::kScaled || lane_index() >= C::kParts) return;
-    const Matrix& matrix = args.product.matrix;
+    const Matrix& matrix = args_.product.matrix;
     const int row = first_row_of<C>(matrix, tile, lane_index());
     if (matrix.format == WeightFormat::kFp8Block) {
-      scales_ = matrix.scales + row / kScaleBlock * args.steps;
+      scales_ = matrix.scales + row / kScaleBlock * args_.steps;
       stride_ = 1;
       return;
     }
@@ -170,64 +58,91 @@ class ScaleLoader {
   __device__ void load(Pipeline<C>& pipeline, int stage, int step) const {
     if (!C::kScaled || lane_index() >= C::kParts) return;
     copy_word_async(&pipeline.weight_scales[stage][lane_index()], scales_ + step * stride_);
-    arrive_after_copies(pipeline.full[stage]);
+    pipeline.full[stage].arrive_after_word_copies();
   }
 
  private:
+  const ProductArgs& args_;
   const float* scales_ = &kUnitScale;
   int stride_ = 0;
 };
 
-// A step has only a few bytes of each row's scales, too few for TMA. Their line waits in the L2 cache for later steps.
+// A step has only a few bytes of each row's scales, too few for TMA. Neighbouring lanes fetch those of four steps.
 template <typename C>
   requires(C::kNibbles)
 class ScaleLoader<C> {
  public:
-  __device__ ScaleLoader(const ProductArgs& args, const Tile& tile) : row_bytes_(args.steps * C::kGroupScaleBytes) {
-    const Matrix& matrix = args.product.matrix;
+  __device__ explicit ScaleLoader(const ProductArgs& args) : args_(args) {}
+
+  __device__ void start(const Tile& tile) {
+    const Matrix& matrix = args_.product.matrix;
 #pragma unroll
     for (int part = 0; part < C::kParts; ++part) {
-      const int64_t row = first_row_of<C>(matrix, tile, part) + lane_index();
-      parts_[part] = static_cast<const std::byte*>(matrix.group_scales) + row * row_bytes_;
+      const int64_t row = first_row_of<C>(matrix, tile, part) + own_row();
+      parts_[part] = static_cast<const std::byte*>(matrix.group_scales) + row * row_bytes();
     }
   }
 
-  __device__ void load(Pipeline<C>& pipeline, int stage, int step) const {
+  __device__ void load(Pipeline<C>& pipeline, int stage, int step) {
+    const int ahead = lane_index() % kScalesPerFetch;
+    if (step % kScalesPerFetch == 0 && step + ahead < args_.steps) {
+      auto* const to = &pipeline.group_scales[(cursor_.slot + ahead) % C::kGroupScaleSlots][own_row()];
 #pragma unroll
-    for (int row = 0; row < C::kRows; row += kWarpSize) {
-      const std::byte* const from =
-          parts_[row / C::kPartRows] + (row % C::kPartRows * row_bytes_ + step * C::kGroupScaleBytes);
-      asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(
-                       shared_address(pipeline.group_scales[stage][row + lane_index()])),
-                   "l"(from), "n"(C::kGroupScaleBytes)
-                   : "memory");
+      for (int part = 0; part < C::kParts; ++part) {
+        const std::byte* from = parts_[part] + (step + ahead) * C::kGroupScaleBytes;
+#pragma unroll 4
+        for (int row = 0; row < C::kPartRows; row += kRowsAtOnce, from += kRowsAtOnce * row_bytes()) {
+          asm volatile(
+              "cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(shared_address(to[part * C::kPartRows + row])),
+              "l"(from), "n"(C::kGroupScaleBytes)
+              : "memory");
+        }
+      }
     }
-    arrive_after_copies(pipeline.full[stage]);
+    pipeline.full[stage].arrive_after_word_copies();
+    cursor_.advance();
   }
 
  private:
-  const std::byte* parts_[C::kParts];
-  int row_bytes_;
+  static constexpr int kRowsAtOnce = kWarpSize / kScalesPerFetch;
+
+  __device__ static int own_row() { return lane_index() / kScalesPerFetch; }
+  __device__ int row_bytes() const { return args_.steps * C::kGroupScaleBytes; }
+
+  const ProductArgs& args_;
+  const std::byte* parts_[C::kParts] = {};
+  RingCursor<C::kGroupScaleSlots> cursor_;
 };
 
 template <typename C>
 __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeline) {
   RingCursor<C::kStages> cursor;
+  ScaleLoader<C> scales(args);
   int first_token = 0;
+  uint32_t meetings = 0;
 
   const auto load_tile = [&](const Tile& tile) {
-    const ScaleLoader<C> scales(args, tile);
+    scales.start(tile);
 #pragma unroll 1
     for (int step = 0; step < args.steps; ++step, cursor.advance()) {
       Mbarrier& full = pipeline.full[cursor.slot];
       cursor.wait_empty(pipeline.empty);
+      const bool is_shared = C::kMayPair && tile.is_shared;
+      if (is_shared) pipeline.weight_loaders.exchange(0, meetings++);  // The other block's stage is empty too.
       if (elect_one()) {
         full.arrive_expecting(C::kRows * C::kWeightBytes);
 #pragma unroll
-        for (int part = 0; part < C::kParts; ++part) {
-          tma_load(pipeline.weights[cursor.slot] + part * C::kPartRows * C::kWeightBytes, args.weights, full,
-                   int2{step * C::kWeightBytes, first_row_of<C>(args.product.matrix, tile, part)});
+        for (int box = 0; box < C::kBoxes; ++box) {
+          std::byte* const to = pipeline.weights[cursor.slot] + box * C::kBoxRows * C::kWeightBytes;
+          const int2 at{(tile.split * args.steps + step) * C::kWeightBytes,
+                        first_row_of<C>(args.product.matrix, tile, box % C::kParts) + box / C::kParts * C::kBoxRows};
+          if (!is_shared) {
+            tma_load(to, args.weights, full, at);
+          } else if (box % kPairBlocks == place_in_pair()) {
+            tma_load_for_pair(to, args.weights, full, at);
+          }
         }
+        if (step + kLeadSteps == args.steps) pipeline.tile_wanted.arrive();
       }
       scales.load(pipeline, cursor.slot, step);
       if constexpr (C::kEpilogue == Epilogue::kAddFloat && C::kConsumers > 1) {
@@ -236,7 +151,8 @@ __device__ inline void load_weights(const ProductArgs& args, Pipeline<C>& pipeli
       __syncwarp();
     }
   };
-  pipeline.for_each_tile([&] { first_token = pipeline.output_rows[0]; }, load_tile);
+  pipeline.for_each_tile(
+      pipeline.tile_full, [&](const Tile& /*tile*/) { first_token = pipeline.output_rows[0]; }, load_tile);
   wait_for_copies();
 }
 
@@ -250,8 +166,11 @@ class TokenLoader {
       : args_(args), pipeline_(pipeline), loader_(loader) {}
 
   __device__ void run() {
-    wait_for_earlier_kernels();
-    pipeline_.for_each_tile([&] { find_rows(); }, [&](const Tile& tile) { load_tile(tile.tokens); });
+    // The consumers write only what follows from these loads, so they need not wait themselves.
+    if (!args_.product.overlap.exists()) wait_for_earlier_kernels();
+    pipeline_.for_each_tile(
+        pipeline_.input_written, [&](const Tile& /*tile*/) { find_rows(); },
+        [&](const Tile& tile) { load_tile(tile.tokens); });
     wait_for_copies();
   }
 
@@ -260,7 +179,7 @@ class TokenLoader {
   static constexpr int kLoadersPerRow = kStepBytes / kChunkBytes;
   static constexpr int kRowsAtOnce = kTokenLoaders / kLoadersPerRow;
   static constexpr int kChunks = C::kTokens / kRowsAtOnce;
-  static constexpr int kScaleChunks = C::kTokens / kTokenLoaders;
+  static constexpr int kScaleChunks = C::kScaled ? C::kTokens / kTokenLoaders : 1;
 
   __device__ int first_token() const { return loader_ / kLoadersPerRow; }
   __device__ int column() const { return loader_ % kLoadersPerRow * kChunkBytes; }
@@ -271,21 +190,22 @@ class TokenLoader {
     for (int i = 0; i < kChunks; ++i)
       values_[i] = input.values[pipeline_.input_rows[first_token() + i * kRowsAtOnce]] + column();
 #pragma unroll
-    for (int i = 0; i < kScaleChunks; ++i) scale_rows_[i] = pipeline_.input_rows[loader_ + i * kTokenLoaders];
+    for (int i = 0; C::kScaled && i < kScaleChunks; ++i)
+      scales_[i] = input.scales[pipeline_.input_rows[loader_ + i * kTokenLoaders]];
   }
 
   __device__ void load_tile(int tokens) {
 #pragma unroll 1
-    for (int first_step = 0; first_step < args_.steps; first_step += kScalesPerFetch) {
+    for (int steps_left = args_.steps; steps_left > 0; steps_left -= kScalesPerFetch) {
 #pragma unroll
       for (int step = 0; step < kScalesPerFetch; ++step) {
-        if (first_step + step == args_.steps) break;
+        if (step == steps_left) return;
         cursor_.wait_empty(pipeline_.empty);
 #pragma unroll
         for (int slice = 0; slice < C::kSlices; ++slice)
           copy_values(slice, (step * C::kSlices + slice) * kStepBytes, tokens);
-        if (C::kScaled && step == 0) copy_scales(first_step, tokens);
-        arrive_after_copies(pipeline_.full[cursor_.slot]);
+        if (C::kScaled && step == 0) copy_scales(tokens);
+        pipeline_.full[cursor_.slot].arrive_after_word_copies();
         cursor_.advance();
       }
 #pragma unroll
@@ -302,11 +222,12 @@ class TokenLoader {
     }
   }
 
-  __device__ void copy_scales(int step, int tokens) const {
+  __device__ void copy_scales(int tokens) {
 #pragma unroll
     for (int i = 0; i < kScaleChunks; ++i) {
-      copy_chunk_async(&pipeline_.token_scales[cursor_.slot][loader_ + i * kTokenLoaders],
-                       args_.product.input.scales[scale_rows_[i]] + step, i * kTokenLoaders, tokens - loader_);
+      copy_chunk_async(&pipeline_.token_scales[cursor_.slot][loader_ + i * kTokenLoaders], scales_[i],
+                       i * kTokenLoaders, tokens - loader_);
+      scales_[i] += kScalesPerFetch;
     }
   }
 
@@ -315,7 +236,7 @@ class TokenLoader {
   int loader_;
   RingCursor<C::kStages> cursor_;
   const std::byte* values_[kChunks] = {};
-  int scale_rows_[kScaleChunks] = {};
+  const float* scales_[kScaleChunks] = {};
 };
 
 }  // namespace headrace::cuda::wide

@@ -17,13 +17,33 @@ enum class Epilogue : uint8_t {
 // For each row r in the list of group g: output[r] = matrix_g(input[r / rows_per_input]).
 struct Grouping {
   ExpertLists lists;
+  float token_share = 1;  // How many of the tokens a group is likely to have.
   int rows_per_input = 1;
-  Counter* claimed_tiles = nullptr;  // Zero on entry.
-  // The first product after the lists are made waits for them, and only then lets the next kernel start. So a later one
-  // can find its tiles and load its weights at once.
-  bool waits_for_lists = false;
 
   HEADRACE_PORTABLE bool exists() const { return lists.sizes != nullptr; }
+  float likely_tokens(int tokens) const { return token_share * static_cast<float>(tokens); }
+};
+
+inline constexpr int kLargestTileTokens = 128;
+
+// Products that are launched in a row and run at the same time. The first waits for the earlier kernels, and only then
+// lets the next one start. The others wait only for the groups that they read, so no multiprocessor idles between two.
+// All counters are zero on entry.
+struct Overlap {
+  bool leads = false;
+  Counter* claimed_tiles = nullptr;  // Blocks start at different times, and tiles differ in cost.
+  Counter* written = nullptr;        // If set, counts each group's outputs, for a later product.
+  const Counter* awaited = nullptr;  // If set, that count of the product that writes the input.
+
+  HEADRACE_PORTABLE bool exists() const { return claimed_tiles != nullptr; }
+};
+
+// Which of a product's blocks a launch starts. Each takes a whole multiprocessor. Only overlapping products differ.
+// The numbers are even, as is that of the multiprocessors.
+struct Blocks {
+  int first = 0;
+  int end = multiprocessor_count();
+  int assigned = end;  // So many start at once, with the tile of their own number.
 };
 
 struct Product {
@@ -33,15 +53,19 @@ struct Product {
   Activations output;
   int output_width = 0;  // A multiple of 64. Channels past it are dropped.
   Grouping grouping;     // Without one, the rows are the live tokens.
+  Overlap overlap;
+  // A BF16 matrix without groups may be multiplied in so many equal runs of columns, to occupy more multiprocessors.
+  // The input and the output then have a row for each run of each token.
+  int splits = 1;
   // For kGate only.
   GateActivation activation;
   const float* input_factors = nullptr;  // If set, each row is computed as if its input were multiplied by its factor.
 };
 
-void run_product(const Product& product, const Context& context);
+void run_product(const Product& product, const Context& context, Blocks blocks = {});
 
 // run_product() for the 4-bit formats, which are compiled apart.
-void run_nibble_product(const Product& product, const Context& context);
+void run_nibble_product(const Product& product, Blocks blocks, const Context& context);
 
 template <typename T>
 Activations as_output(PerToken<T> rows) {

@@ -7,15 +7,49 @@ namespace {
 
 constexpr int kTokensPerBlock = 4;
 
+// By a whole warp, into shared memory.
+__device__ const float* add_parts(const Logits& logits, int token, int width) {
+  extern __shared__ float4 block_logits[];
+  float4* const sums = block_logits + threadIdx.x / kWarpSize * (width / 4);
+#pragma unroll 2
+  for (int i = lane_index(); i < width / 4; i += kWarpSize) {
+    float4 parts[kMaxLogitParts] = {};
+#pragma unroll
+    for (int part = 0; part < kMaxLogitParts; ++part) {
+      if (part < logits.count)
+        parts[part] = reinterpret_cast<const float4*>(logits.parts[token * logits.count + part])[i];
+    }
+    float4 sum = {};
+#pragma unroll
+    for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    sums[i] = sum;
+  }
+  __syncwarp();
+  return &sums->x;
+}
+
+// Memory has little to do until the lists are made, and enough tokens are sure to pick the first experts.
+__device__ void prefetch_first_experts(const ExpertWeights& experts, int token, TokenCount tokens) {
+  constexpr int kTokenBytes = 16 << 10;
+  constexpr int kMostTokens = 1024;
+  const Matrix& matrix = experts.mlps.gate_up;
+  const int64_t bytes = code_bytes(matrix.format, int64_t{matrix.groups} * matrix.rows * matrix.cols);
+  const bool is_useful = tokens.padded * experts.active >= experts.routed && !experts.latent;
+  if (!is_useful || token >= kMostTokens || (token + 1) * kTokenBytes > bytes || lane_index() > 0) return;
+  const std::byte* const first = static_cast<const std::byte*>(matrix.data) + token * kTokenBytes;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "n"(kTokenBytes));
+}
+
 // One warp for each token.
 template <int kPerLane>
-__global__ void route_kernel(ExpertWeights experts, PerToken<const float> logits, Picks picks, int* distinct_experts,
+__global__ void route_kernel(ExpertWeights experts, Logits logits, Picks picks, int* distinct_experts,
                              TokenCount tokens) {
   const int token = static_cast<int>(blockIdx.x * kTokensPerBlock + threadIdx.x / kWarpSize);
   const int lane = static_cast<int>(threadIdx.x % kWarpSize);
+  prefetch_first_experts(experts, token, tokens);
   if (!begin_token(tokens, token)) return;
 
-  const Pick pick = pick_experts<kPerLane>(experts, logits[token]);
+  const Pick pick = pick_experts<kPerLane>(experts, add_parts(logits, token, experts.router.rows));
   if (lane == experts.active && picks.shared_weights != nullptr) picks.shared_weights[token] = pick.weight;
   if (lane >= experts.picks()) return;
 
@@ -47,47 +81,80 @@ __global__ void list_batches_kernel(ExpertBatches batches, int width, ExpertList
   wait_for_earlier_kernels();
   const int count = batches.counts[group];
   const int row = group * batches.capacity + place;
-  if (row == 0 && threadIdx.x < cleared.size()) cleared[threadIdx.x].value = 0;
+  if (row == 0) clear_counters(cleared);
   if (place == 0 && threadIdx.x == 0) lists.sizes[group].value = count;
   if (place >= count) return;
   if (threadIdx.x == 0) lists.rows[row] = row;
   encode_row(batches.rows, width, encoded, row);
 }
 
-template <bool kHasAbsent>
-__device__ void add_terms(const Terms& terms, int token, int channel, ChannelRun& sum) {
-#pragma unroll 4
-  for (int row = token * terms.count; row < (token + 1) * terms.count; ++row) {
-    const float weight = terms.weights[row];
-    const ChannelRun term = kHasAbsent && weight == 0 ? ChannelRun{} : ChannelRun::load(terms.rows[row] + channel);
-#pragma unroll
-    for (int i = 0; i < kRunLength; ++i) sum.values[i] += weight * term.values[i];
-  }
-}
+// The rows that one token adds up.
+struct TermList {
+  const bf16* rows[kWarpSize];
+  float weights[kWarpSize];
+  int count;
 
-// kPlain serves most models with fewer registers: all experts are held and stacked, and add to the stream.
-template <bool kPlain>
+  // By a whole warp.
+  __device__ void gather(const Combination& combination, int token) {
+    const int lane = lane_index();
+    const bool is_picked = lane < combination.picked.count;
+    const Terms terms = is_picked ? combination.picked : combination.shared;
+    const int term = is_picked ? lane : lane - combination.picked.count;
+    const int row = token * terms.count + term;
+    const float weight = term < terms.count ? load_from_l2(&terms.weights[row]) : 0.0F;
+    const unsigned present = __ballot_sync(kAllLanes, weight != 0);
+    if (lane == 0) count = __popc(present);
+    if (weight == 0) return;
+    const int place = __popc(present & ((1U << lane) - 1));
+    rows[place] = terms.rows[row];
+    weights[place] = weight;
+  }
+
+  __device__ void add_to(ChannelRun& sum, int channel) const {
+    constexpr int kInFlight = 5;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kInFlight) {
+      uint4 words[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < count) words[i] = __ldcs(reinterpret_cast<const uint4*>(rows[first + i] + channel));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < count) sum.add(weights[first + i], ChannelRun::unpack(words[i]));
+      }
+    }
+  }
+};
+
 __global__ void combine_kernel(Combination combination, Stream stream, Encodings normalized, TokenCount tokens) {
+  __shared__ TermList terms;
   const int token = static_cast<int>(blockIdx.x);
   prefetch_norm(stream);
+  if (threadIdx.x < kWarpSize) terms.gather(combination, token);
   if (!begin_token(tokens, token)) return;
+  __syncthreads();
+  // A thread with several runs reads its sums back.
+  const bool stores = !combination.overwrites || stream.hidden > blockDim.x * kRunLength;
   normalize_token(stream, normalized, token, [&](int channel) {
-    ChannelRun sum =
-        !kPlain && combination.overwrites ? ChannelRun{} : ChannelRun::load(stream.residual[token] + channel);
-    add_terms<!kPlain>(combination.picked, token, channel, sum);
-    if constexpr (!kPlain) add_terms<false>(combination.shared, token, channel, sum);
-    sum.store(stream.residual[token] + channel);
+    ChannelRun sum = combination.overwrites ? ChannelRun{} : ChannelRun::load(stream.residual[token] + channel);
+    terms.add_to(sum, channel);
+    if (stores) sum.store(stream.residual[token] + channel);
     return sum;
   });
 }
 
 }  // namespace
 
-void route(const ExpertWeights& experts, PerToken<const float> logits, const Picks& picks, int* distinct_experts,
+void route(const ExpertWeights& experts, const Logits& logits, const Picks& picks, int* distinct_experts,
            const Context& context) {
-  constexpr int kFewPerLane = 8;
-  launch(experts.routed <= kFewPerLane * kWarpSize ? route_kernel<kFewPerLane> : route_kernel<kMaxExperts / kWarpSize>,
-         {.grid = dim3(ceil_div(context.tokens.padded, kTokensPerBlock)), .block = dim3(kTokensPerBlock * kWarpSize)},
+  const int per_lane = ceil_div(experts.routed, kWarpSize);
+  launch(per_lane <= 8    ? route_kernel<8>
+         : per_lane <= 16 ? route_kernel<16>
+                          : route_kernel<kMaxExperts / kWarpSize>,
+         {.grid = dim3(ceil_div(context.tokens.padded, kTokensPerBlock)),
+          .block = dim3(kTokensPerBlock * kWarpSize),
+          .shared_bytes = sizeof(float) * kTokensPerBlock * experts.router.rows},
          context.stream, experts, logits, picks, distinct_experts, context.tokens);
 }
 
@@ -100,9 +167,8 @@ void list_batches(const Mlp& mlps, const ExpertBatches& batches, const ExpertLis
 
 void combine(const Combination& combination, const Stream& stream, const Encodings& normalized,
              const Context& context) {
-  const bool is_plain = !combination.has_absent && !combination.overwrites && combination.shared.count == 0;
-  launch(is_plain ? combine_kernel<true> : combine_kernel<false>, block_per_token(context.tokens, stream.hidden),
-         context.stream, combination, stream, normalized, context.tokens);
+  launch(combine_kernel, block_per_token(context.tokens, stream.hidden), context.stream, combination, stream,
+         normalized, context.tokens);
 }
 
 }  // namespace headrace::cuda::wide

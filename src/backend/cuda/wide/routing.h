@@ -15,6 +15,14 @@ struct ExpertLists {
   int64_t capacity = 0;
 };
 
+inline constexpr int kMaxLogitParts = 8;
+
+// Each token has `count` consecutive rows, which add up to its logits.
+struct Logits {
+  PerToken<float> parts;
+  int count = 1;
+};
+
 // What route() makes of each token.
 struct Picks {
   ExpertLists lists;                // Their sizes are zero on entry.
@@ -23,25 +31,24 @@ struct Picks {
   float* shared_weights = nullptr;  // For each token, if the shared expert is separate.
 };
 
-void route(const ExpertWeights& experts, PerToken<const float> logits, const Picks& picks, int* distinct_experts,
+void route(const ExpertWeights& experts, const Logits& logits, const Picks& picks, int* distinct_experts,
            const Context& context);
 
 // Lists and encodes the batches' rows, and sets `cleared` to zero.
 void list_batches(const Mlp& mlps, const ExpertBatches& batches, const ExpertLists& lists, const Encodings& encoded,
                   std::span<Counter> cleared, const Context& context);
 
-// `count` consecutive rows and weights for each token.
+// `count` consecutive rows and weights for each token. Rows of weight 0 are not read.
 struct Terms {
   PerToken<const bf16> rows;
-  const float* weights = nullptr;
+  const float* weights = nullptr;  // Written before the last product that leads an Overlap.
   int count = 0;
 };
 
 struct Combination {
   Terms picked;
   Terms shared;
-  bool has_absent = false;  // Their rows have weight 0, and must not be read.
-  bool overwrites = false;  // Or else adds to the stream.
+  bool overwrites = false;  // Or else adds to the stream. If so, only the normalised sum is defined.
 };
 
 // residual += the weighted sum of a token's terms, in their order. Then normalises it.
