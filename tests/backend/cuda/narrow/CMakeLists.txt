@@ -1,1 +1,1 @@
-headrace_test(narrow_test SOURCES narrow_test.cc ../wide/reference.cc LIBRARIES headrace_cuda_narrow wide_random_weights)
+headrace_test(narrow_test SOURCES narrow_test.cc LIBRARIES headrace_cuda_narrow wide_reference)

@@ -1,9 +1,10 @@
 #include "backend/cuda/wide/reference.h"
 
-#include <cuda_fp8.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
+#include <stdexcept>
 
 #include "backend/cuda/wide/random_weights.h"
 
@@ -18,22 +19,30 @@ Vector download(const float* values, size_t count) {
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-void round_block_to_fp8(std::span<float> block, float nudge) {
-  float largest = 0;
-  for (const float value : block) largest = std::max(largest, std::abs(value));
-  const float scale = fp8_scale(largest);
-  for (float& value : block) value = static_cast<float>(__nv_fp8_e4m3(value * (nudge / scale))) * scale;
+Vector round_to(WeightFormat format, Vector values) {
+  if (is_fp8(format)) return Quantized::of(values).values();
+  for (float& value : values) value = bf16(value);
+  return values;
 }
 
-Vector round_to(WeightFormat format, Vector values, float nudge = 1) {
-  if (!is_fp8(format)) {
-    for (float& value : values) value = bf16(value);
-    return values;
-  }
-  for (size_t first = 0; first < values.size(); first += kScaleBlock) {
-    round_block_to_fp8({&values[first], std::min<size_t>(kScaleBlock, values.size() - first)}, nudge);
-  }
-  return values;
+Vector checked(std::string_view name, Vector from_kernel, const Vector& expected, double tolerance) {
+  const double error = relative_error(from_kernel, expected);
+  if (!(error < tolerance)) throw std::runtime_error(fmt::format("The kernel's {} err by {}", name, error));
+  return from_kernel;
+}
+
+Vector rounded_gated(const Mlp& mlp, const Vector& input, int group, float input_factor, const Vector& exact) {
+  if (!is_fp8(mlp.down.format)) return round_to(mlp.down.format, exact);
+  const Quantized gated = gated_by_kernel(mlp, Quantized::of(input), group, input_factor);
+  checked("gated scales", gated.scales, Quantized::of(exact).scales, kProductTolerance);
+  checked("gated values", gated.nearest_to(exact), exact, kProductTolerance);
+  return gated.values();
+}
+
+Vector enter_latent(const Matrix& down, const Vector& input, Inputs inputs) {
+  Vector exact = product(down, input, 0, inputs);
+  if (inputs == Inputs::kExact) return exact;
+  return checked("latent values", multiplied_by_kernel(down, input), exact, kProductTolerance);
 }
 
 float activate(GateActivation activation, float gate, float up) {
@@ -72,11 +81,13 @@ void add_scaled(Vector& sum, float weight, const Vector& term) {
 }  // namespace
 
 Vector normalize(const Norm& norm, Vector input) {
+  constexpr double kTolerance = 1e-6;
+  Vector from_kernel = normalized_by_kernel(norm, input);
   const Vector weight = download(norm.weight, input.size());
   const double squares = std::inner_product(input.begin(), input.end(), input.begin(), 0.0);
   const auto factor = static_cast<float>(1 / std::sqrt(squares / static_cast<double>(input.size()) + norm.epsilon));
   for (size_t i = 0; i < input.size(); ++i) input[i] *= factor * weight[i];
-  return input;
+  return checked("normalised values", std::move(from_kernel), input, kTolerance);
 }
 
 Vector product(const Matrix& matrix, const Vector& input, int group, Inputs inputs) {
@@ -89,10 +100,8 @@ Vector mlp(const Mlp& mlp, const Vector& input, int group, float input_factor, I
   for (size_t i = 0; i < gated.size(); ++i) {
     gated[i] = activate(mlp.activation, input_factor * both[i], input_factor * both[both.size() / 2 + i]);
   }
-  if (inputs == Inputs::kRounded || inputs == Inputs::kExact) return product(mlp.down, gated, group, inputs);
-  constexpr float kProductError = 1e-3F;
-  const float nudge = inputs == Inputs::kTippedUp ? 1 + kProductError : 1 - kProductError;
-  return plain_product(mlp.down, group, round_to(mlp.down.format, gated, nudge));
+  if (inputs == Inputs::kRounded) gated = rounded_gated(mlp, input, group, input_factor, gated);
+  return plain_product(mlp.down, group, gated);
 }
 
 Routing route(const ExpertWeights& experts, const Vector& input, Inputs inputs) {
@@ -127,8 +136,7 @@ int group_of(const ExpertWeights& experts, int expert) {
 
 Vector experts(const ExpertWeights& experts, const Vector& input, Inputs inputs) {
   const Routing routing = route(experts, input, inputs);
-  Vector routed_input = experts.latent ? product(experts.latent->down, input, 0, inputs) : input;
-  if (experts.latent && inputs != Inputs::kExact) routed_input = round_to(WeightFormat::kBFloat16, routed_input);
+  Vector routed_input = experts.latent ? enter_latent(experts.latent->down, input, inputs) : input;
   routed_input.resize(experts.mlps.gate_up.cols);
 
   Vector sum(experts.mlps.down.rows);

@@ -1,24 +1,20 @@
-// What wide.h computes for one token, on the host apart from the plain products.
+// What wide.h computes for one token, on the host apart from the plain products and roundings.h.
 #pragma once
 
 #include <vector>
 
-#include "backend/cuda/runtime/views.h"
+#include "backend/cuda/wide/roundings.h"
 
 namespace headrace::cuda::wide::reference {
 
-using Vector = std::vector<float>;
+// A rounding to BF16 errs by about 2^-9, and FP8 tensor cores keep 14 bits of a partial sum.
+inline constexpr double kProductTolerance = 3e-3;
+inline constexpr double kMlpTolerance = 4e-3;
 
 Vector normalize(const Norm& norm, Vector input);
 
 // Whether a product's input is first rounded as the matrix's format asks.
-enum class Inputs : uint8_t {
-  kRounded,
-  kExact,
-  // As kRounded, but gated values that lie near the middle of two FP8 values all go the same way.
-  kTippedUp,
-  kTippedDown,
-};
+enum class Inputs : uint8_t { kRounded, kExact };
 
 Vector product(const Matrix& matrix, const Vector& input, int group = 0, Inputs inputs = Inputs::kRounded);
 

@@ -16,6 +16,8 @@
 namespace headrace::cuda::wide {
 namespace {
 
+using reference::kMlpTolerance;
+using reference::kProductTolerance;
 using reference::Vector;
 using Patterns = std::vector<Vector>;
 
@@ -115,12 +117,6 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
   // The 4-bit formats have only whole blocks of columns.
   static int fit(int cols) { return is_4bit(GetParam()) ? round_up(cols, kScaleBlock) : cols; }
 
-  // A rounding to BF16 errs by about 2^-9, and FP8 tensor cores keep 14 bits of a partial sum.
-  static constexpr double kProductTolerance = 3e-3;
-
-  // Those errors tip about one in a hundred of the gated values into the next FP8 value, which is a tenth away.
-  static double mlp_tolerance() { return is_fp8(GetParam()) ? 2e-2 : 4e-3; }
-
   static void for_each_step(size_t workspace_bytes, const std::function<void(StepSize, const Context&)>& run) {
     DeviceArray<std::byte> workspace(workspace_bytes);
     for (const StepSize size : kStepSizes) {
@@ -147,14 +143,6 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
     });
   }
 
-  // In a narrow expert, one large gated value that tips can be worth more than the tolerance. Such an input has no one
-  // right result.
-  static bool hangs_on_a_rounding(const ExpertWeights& experts, const Vector& input) {
-    return is_fp8(GetParam()) &&
-           relative_error(reference::experts(experts, input, reference::Inputs::kTippedUp),
-                          reference::experts(experts, input, reference::Inputs::kTippedDown)) > mlp_tolerance();
-  }
-
   void check_experts(const ExpertsShape& shape, bool renormalize = true) {
     ExpertWeights experts = weights_.experts(GetParam(), shape);
     experts.renormalize &= renormalize;
@@ -168,7 +156,7 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
       const Vector input = random_pattern(shape.hidden, seed);
       const Vector normalized = reference::normalize(norm, input);
       const reference::Routing routing = reference::route(experts, normalized);
-      if (routing.margin < kClearMargin || hangs_on_a_rounding(experts, normalized)) continue;
+      if (routing.margin < kClearMargin) continue;
       inputs.push_back(input);
       results.push_back(reference::experts(experts, normalized));
       routings.push_back(routing);
@@ -180,7 +168,7 @@ class WideTest : public testing::TestWithParam<WeightFormat> {
       const TokenRows<float> residual(size, inputs);
       add_experts(experts, {residual.view(), shape.hidden, norm}, norm, distinct.data(), context);
       // A latent puts one more product, with its rounded input, on each side of the experts.
-      residual.expect(results, mlp_tolerance() * (experts.latent ? 2 : 1), inputs);
+      residual.expect(results, kMlpTolerance * (experts.latent ? 2 : 1), inputs);
 
       std::set<int> picked;
       for (int token = 0; token < std::min(size.live, kPatterns); ++token) {
@@ -235,7 +223,7 @@ TEST_P(WideTest, AddsAnMlp) {
     for_each_step(workspace_bytes(mlp, kMostTokens), [&](StepSize size, const Context& context) {
       const TokenRows<float> residual(size, inputs);
       add_mlp(mlp, {residual.view(), hidden, norm}, context);
-      residual.expect(results, mlp_tolerance(), inputs);
+      residual.expect(results, kMlpTolerance, inputs);
     });
   }
 }
@@ -250,6 +238,11 @@ TEST_P(WideTest, AddsQwensExperts) {
 
 TEST_P(WideTest, AddsFewExpertsWithPartialBlocks) {
   check_experts({.hidden = fit(576), .width = fit(192), .routed = 8, .active = 2}, /*renormalize=*/false);
+}
+
+// Each fills several tiles, so blocks work in pairs.
+TEST_P(WideTest, AddsBusyExperts) {
+  check_experts({.hidden = 1536, .width = 768, .routed = 16, .active = 3, .has_shared = true});
 }
 
 TEST_P(WideTest, AddsTheMostExperts) {
@@ -320,7 +313,7 @@ TEST_P(WideTest, ReadsASourceInPlaceOfTheResidual) {
     const TokenRows<float> source(size, inputs);
     const TokenRows<float> residual(size, before);
     add_mlp(mlp, {.residual = residual.view(), .hidden = kHidden, .norm = norm, .source = source.view()}, context);
-    residual.expect(results, mlp_tolerance(), before);
+    residual.expect(results, kMlpTolerance, before);
   });
 }
 

@@ -184,7 +184,7 @@ TEST_P(WorkspaceTest, DoesNotReachBatchesForEachExpert) {
     const std::vector<bf16> input = Batches::input_of(group);
     const Vector expected = reference::mlp(mlps, {input.begin(), input.end()}, static_cast<int>(group));
     EXPECT_LT(relative_error(Batches::row_of(after_full, group * Batches::kCapacity), expected),
-              is_fp8(GetParam()) ? 2e-2 : 4e-3)
+              reference::kMlpTolerance)
         << "group " << group;
   }
   for (const int filling : kFillings) {
