@@ -112,6 +112,18 @@ Traffic needed_traffic(const Model& model, int tokens, int draws) {
   return traffic;
 }
 
+// The work is a quadratic in the length, once that is past any chunk.
+int doubling_context(const Model& model) {
+  constexpr int kLong = 1 << 16;
+  const auto work = [&](int tokens) {
+    const PrefillFlops flops = prefill_flops(model, tokens);
+    return flops.bf16 + flops.fp8;
+  };
+  const double first = work(2) - work(1);
+  const double growth = (work(3 * kLong) - 2 * work(2 * kLong) + work(kLong)) / kLong / kLong;
+  return first < growth * model.max_positions ? static_cast<int>(std::ceil(first / growth)) : 0;
+}
+
 int count_expert_blocks(const Model& model) {
   return static_cast<int>(std::ranges::count_if(model.blocks, is_experts));
 }

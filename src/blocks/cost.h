@@ -23,6 +23,9 @@ PrefillFlops prefill_flops(const Model& model, int tokens);
 // What a shard must exchange in fp32, without its drafter, if each group runs `tokens` tokens and draws after `draws`.
 Traffic needed_traffic(const Model& model, int tokens, int draws);
 
+// The context at which attention makes a prompt's token twice as much arithmetic as its first, or 0 if it never does.
+int doubling_context(const Model& model);
+
 int count_expert_blocks(const Model& model);
 
 // How many of a block's routed experts `tokens` tokens reach under uniform routing; 0 for a dense model.

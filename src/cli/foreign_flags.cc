@@ -116,7 +116,6 @@ constexpr Missing kMissingSwitches[] = {
     {"--enable-expert-parallel", kOneGpu},
     {"--enable-log-outputs", "the log never holds a prompt or a reply"},
     {"--enable-lora", "there are no adapters"},
-    {"--enable-prefix-caching", "there is no prefix cache"},
     {"--enable-sleep-mode", "there is no sleep mode"},
     {"--headless", kOneMachine},
 };

@@ -15,6 +15,7 @@ namespace headrace {
 namespace {
 
 constexpr int kMaxSequences = 4096;
+constexpr double kMaxSpillGibibytes = 1 << 20;
 
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
@@ -62,6 +63,17 @@ void add_capacity_flags(Flags& flags, BackendOptions& options) {
   flags.toggle("--enforce-eager", options.enforce_eager, "Launch kernels without CUDA graphs");
 }
 
+void add_cache_flags(Flags& flags, ServerOptions& options) {
+  flags.toggle("--enable-prefix-caching", options.prefix_caching, "Reuse the work of earlier requests (on)");
+  flags.number<double>("--kv-offloading-size", options.spill_gibibytes, 0, kMaxSpillGibibytes,
+                       "GiB of host memory for the prefix cache (at most 8 with a GPU, and none without)");
+  flags.then([&options] {
+    if (!options.prefix_caching && options.spill_gibibytes > 0) {
+      throw UsageError("--kv-offloading-size excludes --no-enable-prefix-caching");
+    }
+  });
+}
+
 void add_speculation_flag(Flags& flags, SpeculativeConfig& config) {
   flags.value("--speculative-config", "JSON", R"(Drafts, such as {"method": "mtp"})",
               [&config](const std::string& text) {
@@ -86,6 +98,7 @@ void read_variables(ServerOptions& options) {
 void add_model_flags(Flags& flags, ServerOptions& options) {
   add_loading_flags(flags, options);
   add_capacity_flags(flags, options.backend);
+  add_cache_flags(flags, options);
   add_speculation_flag(flags, options.speculation);
   flags.number<uint64_t>("--seed", options.seed, 0, std::numeric_limits<uint64_t>::max(),
                          "Makes requests without a seed repeat from run to run");

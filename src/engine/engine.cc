@@ -21,11 +21,12 @@ namespace headrace {
 class Engine::Loop {
  public:
   Loop(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
-       const Speculation& speculation)
+       const Speculation& speculation, const Scheduling& scheduling)
       : backend_(std::move(backend)),
         capacity_(backend_->capacity()),
         listener_(std::move(listener)),
-        pipeline_(*backend_, options, speculation.max_drafts > 0 ? std::make_unique<Speculator>(speculation) : nullptr),
+        pipeline_(*backend_, options, speculation.max_drafts > 0 ? std::make_unique<Speculator>(speculation) : nullptr,
+                  scheduling.prefix_caching ? std::optional(CachePolicy{}) : std::nullopt, scheduling.doubling_context),
         thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
   SequenceId submit(Generation generation) {
@@ -39,6 +40,12 @@ class Engine::Loop {
   void cancel(SequenceId id) {
     const std::scoped_lock lock(mutex_);
     cancelled_.push_back(id);
+  }
+
+  void reset_prefix_cache() {
+    const std::scoped_lock lock(mutex_);
+    resets_cache_ = true;
+    mail_arrived_.notify_one();
   }
 
   HardwareLimits measure_limits() {
@@ -87,10 +94,11 @@ class Engine::Loop {
   Measurements read_mail(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     if (!has_work()) {
-      mail_arrived_.wait(lock, stop, [&] { return !submitted_.empty() || !measurements_.empty(); });
+      mail_arrived_.wait(lock, stop, [&] { return !submitted_.empty() || !measurements_.empty() || resets_cache_; });
     }
     for (auto& [id, generation] : submitted_) pipeline_.add(id, std::move(generation));
     for (const SequenceId id : cancelled_) pipeline_.cancel(id);
+    if (std::exchange(resets_cache_, false)) pipeline_.clear_cache();
     submitted_.clear();
     cancelled_.clear();
     update_stats();
@@ -140,6 +148,7 @@ class Engine::Loop {
   std::vector<std::pair<SequenceId, Generation>> submitted_;
   std::vector<SequenceId> cancelled_;
   Measurements measurements_;
+  bool resets_cache_ = false;
   EngineStats stats_;
   std::optional<Clock::time_point> busy_since_;
 
@@ -147,14 +156,15 @@ class Engine::Loop {
 };
 
 Engine::Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
-               const Speculation& speculation)
+               const Speculation& speculation, const Scheduling& scheduling)
     : speculation_(speculation),
-      loop_(std::make_unique<Loop>(std::move(backend), options, std::move(listener), speculation)) {}
+      loop_(std::make_unique<Loop>(std::move(backend), options, std::move(listener), speculation, scheduling)) {}
 
 Engine::~Engine() = default;
 
 SequenceId Engine::submit(Generation generation) { return loop_->submit(std::move(generation)); }
 void Engine::cancel(SequenceId sequence) { loop_->cancel(sequence); }
+void Engine::reset_prefix_cache() { loop_->reset_prefix_cache(); }
 const Capacity& Engine::capacity() const { return loop_->capacity(); }
 EngineStats Engine::stats() const { return loop_->stats(); }
 HardwareLimits Engine::measure_limits() { return loop_->measure_limits(); }

@@ -94,6 +94,11 @@ struct EngineStats {
   bool failed = false;      // The back end threw, and the engine serves no more.
 };
 
+struct Scheduling {
+  bool prefix_caching = true;
+  int doubling_context = 0;  // At which attention makes a prompt's token twice as dear; 0 if it never does.
+};
+
 // Every method is thread-safe, and none but measure_limits waits for a step.
 class Engine {
  public:
@@ -102,7 +107,7 @@ class Engine {
 
   // `options` are those that `backend` was made with.
   Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
-         const Speculation& speculation = {});
+         const Speculation& speculation = {}, const Scheduling& scheduling = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -111,6 +116,9 @@ class Engine {
 
   // Valid at any time, and more than once. Progress that was already on its way may still arrive.
   void cancel(SequenceId sequence);
+
+  // Later sequences find nothing in the prefix cache but what running ones use or leave there.
+  void reset_prefix_cache();
 
   const Capacity& capacity() const;
   const Speculation& speculation() const { return speculation_; }

@@ -1,5 +1,6 @@
 #include "engine/pipeline.h"
 
+#include <algorithm>
 #include <optional>
 #include <ranges>
 #include <utility>
@@ -23,13 +24,18 @@ void count_drafts(const Run& run, DraftStats& stats) {
 
 }  // namespace
 
-Pipeline::Pipeline(Backend& backend, const BackendOptions& options, std::unique_ptr<DraftPolicy> policy)
+Pipeline::Pipeline(Backend& backend, const BackendOptions& options, std::unique_ptr<DraftPolicy> policy,
+                   std::optional<CachePolicy> caching, int doubling_context)
     : backend_(backend),
+      caches_(caching.has_value()),
       scheduler_({.lanes = options.max_num_seqs,
                   .step_tokens = options.max_num_batched_tokens,
                   .pages = backend.capacity().pages,
                   .layout = backend.capacity().layout,
-                  .max_model_len = backend.capacity().max_model_len}),
+                  .max_model_len = backend.capacity().max_model_len,
+                  .spill_pages = backend.capacity().spill_pages,
+                  .caching = caching,
+                  .doubling_context = doubling_context}),
       policy_(std::move(policy)) {}
 
 void Pipeline::add(SequenceId id, Generation generation) {
@@ -44,12 +50,15 @@ void Pipeline::add(SequenceId id, Generation generation) {
   scheduler_.add(id, {.prompt = std::move(generation.prompt),
                       .max_tokens = generation.max_tokens,
                       .logprobs = generation.logprobs,
-                      .prompt_logprobs = generation.prompt_logprobs});
+                      .prompt_logprobs = generation.prompt_logprobs,
+                      .priority = generation.priority,
+                      .cache_salt = std::move(generation.cache_salt),
+                      .boundaries = std::move(generation.boundaries)});
 }
 
-void Pipeline::cancel(SequenceId id) {
+void Pipeline::close(SequenceId id, bool stopped) {
   open_.erase(id);
-  scheduler_.remove(id);
+  scheduler_.remove(id, stopped);
   masker_.remove(id);
   if (policy_) policy_->remove(id);
 }
@@ -73,6 +82,7 @@ void Pipeline::launch(Plan& plan) {
     policy_->launched(plan);
   }
   masker_.mark_rows(plan);
+  if (const std::vector<PageCopy> copies = scheduler_.take_copies(); !copies.empty()) backend_.copy_pages(copies);
   backend_.launch(plan.rows);
   totals_.step_sizes.add(count_tokens(plan));
   if (scheduler_.steps_in_flight() == 1) masker_.fill_masks(backend_);
@@ -86,27 +96,36 @@ std::vector<Progress> Pipeline::collect_step() {
     totals_.decode_distinct_experts += result.distinct_experts;
   }
 
-  const std::vector<RowResult> rows = scheduler_.land(result);
+  std::vector<RowResult> rows = scheduler_.land(result);
   if (policy_) policy_->landed(rows);
   std::vector<Progress> news;
   news.reserve(rows.size());
-  for (const RowResult& row : rows) {
+  for (RowResult& row : rows) {
     std::optional<Progress> progress = take(row);
     if (!progress) continue;
-    if (progress->finish) cancel(row.sequence);
+    if (progress->finish) close(row.sequence, stops_lane(row));
     news.push_back(std::move(*progress));
   }
   masker_.fill_masks(backend_);
   return news;
 }
 
-std::optional<Progress> Pipeline::take(const RowResult& row) {
+bool Pipeline::stops_lane(const RowResult& row) const {
+  const std::vector<Token>& stop_tokens = open_.at(row.sequence).sampling.stop_tokens;
+  return !row.drawn.empty() && std::ranges::count(stop_tokens, row.drawn.back().token) > 0;
+}
+
+std::optional<Progress> Pipeline::take(RowResult& row) {
   if (!masker_.follow(row)) return Progress{.sequence = row.sequence, .finish = FinishReason::kConstraintFailed};
   Open& open = open_.at(row.sequence);
   std::optional<Progress> progress = open.output.take(row);
   if (!progress) return std::nullopt;
   progress->admission = *open.admission;
-  totals_.prompt_tokens += std::exchange(open.uncounted_prompt_tokens, 0);
+  if (const int prompt_tokens = std::exchange(open.uncounted_prompt_tokens, 0); prompt_tokens > 0) {
+    totals_.prompt_tokens += prompt_tokens;
+    totals_.cache_queries += caches_ ? prompt_tokens : 0;
+    totals_.cache_hits += row.cached_tokens;
+  }
   totals_.generated_tokens += std::ssize(progress->tokens);
   count_drafts(row.run, totals_.drafts);
   return progress;
@@ -126,6 +145,8 @@ EngineStats Pipeline::stats() const {
   stats.running = scheduler_.running();
   stats.waiting = scheduler_.waiting();
   stats.pages_in_use = scheduler_.used_pages();
+  stats.cached_pages = scheduler_.cached_pages();
+  stats.spilled_pages = scheduler_.spilled_pages();
   stats.preemptions = scheduler_.preemptions();
   return stats;
 }

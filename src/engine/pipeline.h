@@ -18,12 +18,14 @@ namespace headrace {
 
 class Pipeline {
  public:
-  // Without a policy there are no drafts.
-  Pipeline(Backend& backend, const BackendOptions& options, std::unique_ptr<DraftPolicy> policy = nullptr);
+  // Without a policy there are no drafts, and without `caching` no prefix cache.
+  Pipeline(Backend& backend, const BackendOptions& options, std::unique_ptr<DraftPolicy> policy = nullptr,
+           std::optional<CachePolicy> caching = CachePolicy{}, int doubling_context = 0);
 
   // Ids ascend.
   void add(SequenceId id, Generation generation);
-  void cancel(SequenceId id);
+  void cancel(SequenceId id) { close(id, false); }
+  void clear_cache() { scheduler_.clear_cache(); }
 
   // Queues steps until the back end has as many as it takes, or nothing more can be planned.
   void launch_steps();
@@ -47,9 +49,12 @@ class Pipeline {
   };
 
   void launch(Plan& plan);
-  std::optional<Progress> take(const RowResult& row);
+  std::optional<Progress> take(RowResult& row);
+  bool stops_lane(const RowResult& row) const;
+  void close(SequenceId id, bool stopped);
 
   Backend& backend_;
+  bool caches_;
   Scheduler scheduler_;
   std::unique_ptr<DraftPolicy> policy_;
   Masker masker_;

@@ -9,14 +9,11 @@ SequenceOutput::SequenceOutput(std::vector<Token> stop_tokens) : stop_tokens_(st
   std::ranges::sort(stop_tokens_);
 }
 
-std::optional<Progress> SequenceOutput::take(const RowResult& row) {
-  if (!std::ranges::all_of(row.scored, &ScoredToken::finite)) {
-    return Progress{.sequence = row.sequence, .finish = FinishReason::kNonFinite};
-  }
-  prompt_scores_.insert(prompt_scores_.end(), row.scored.begin(), row.scored.end());
+std::optional<Progress> SequenceOutput::take(RowResult& row) const {
+  if (!row.finite) return Progress{.sequence = row.sequence, .finish = FinishReason::kNonFinite};
   if (row.drawn.empty() && !row.last) return std::nullopt;
 
-  Progress progress{.sequence = row.sequence, .prompt = std::exchange(prompt_scores_, {})};
+  Progress progress{.sequence = row.sequence, .prompt = std::move(row.prompt), .cached_tokens = row.cached_tokens};
   for (const ScoredToken& token : row.drawn) {
     progress.finish = accept(token, progress);
     if (progress.finish) return progress;

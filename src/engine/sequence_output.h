@@ -15,14 +15,13 @@ class SequenceOutput {
  public:
   explicit SequenceOutput(std::vector<Token> stop_tokens);
 
-  // Nothing comes of a row in the middle of the prompt, unless it fails.
-  std::optional<Progress> take(const RowResult& row);
+  // Nothing comes of a row in the middle of the prompt, unless it fails. It takes the row's prompt logprobs.
+  std::optional<Progress> take(RowResult& row) const;
 
  private:
   std::optional<FinishReason> accept(const ScoredToken& token, Progress& progress) const;
 
   std::vector<Token> stop_tokens_;  // Sorted.
-  std::vector<ScoredToken> prompt_scores_;
 };
 
 }  // namespace headrace

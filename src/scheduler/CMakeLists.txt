@@ -1,3 +1,4 @@
 headrace_library(scheduler
-  SOURCES page_arena.cc scheduler.cc seat.cc sequence.cc
+  SOURCES admission.cc checkpoint_plan.cc evictor.cc page_arena.cc prefix_cache.cc prefix_node.cc scheduler.cc seat.cc
+    sequence.cc step_budget.cc
   PUBLIC headrace_core)

@@ -1,9 +1,11 @@
 #include "scheduler/scheduler.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
 #include "core/error.h"
+#include "scheduler/step_budget.h"
 
 namespace headrace {
 namespace {
@@ -19,49 +21,70 @@ std::span<const T> take_front(std::span<const T>& values, size_t count) {
 Scheduler::Scheduler(const SchedulerLimits& limits)
     : step_tokens_(limits.step_tokens),
       max_model_len_(limits.max_model_len),
-      seats_(limits.lanes, limits.pages, limits.layout) {}
+      doubling_context_(limits.doubling_context),
+      seats_(limits.lanes, limits.pages, limits.layout),
+      cache_(seats_.arena(), limits.spill_pages, seats_.layout()),
+      commons_{seats_, cache_, limits.caching} {}
 
 void Scheduler::add(SequenceId id, Demand demand) {
-  invariant(!demand.prompt.empty() && seats_.could_hold(std::ssize(demand.prompt) + demand.max_tokens),
+  invariant(!demand.prompt.empty() &&
+                seats_.layout().pages_for(std::ssize(demand.prompt) + demand.max_tokens) <= seats_.arena().pages(),
             "a sequence has a prompt and fits the arena");
-  waiting_.emplace_hint(waiting_.end(), id, std::move(demand));
+  const Rank rank{demand.priority, id};
+  Entry& entry = entries_.emplace(id, Entry{rank, Sequence(std::move(demand), commons_)}).first->second;
+  waiting_.emplace(rank, &entry);
 }
 
-void Scheduler::remove(SequenceId id) {
-  running_.erase(id);
-  waiting_.erase(id);
+void Scheduler::remove(SequenceId id, bool stopped) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  Entry& entry = found->second;
+  if (seated_.erase(entry.rank) > 0) entry.sequence.leave_seat(stopped);
+  waiting_.erase(entry.rank);
+  entries_.erase(found);
+  audit_if_idle();
 }
 
-// A prefill that does not finish ends the step, so only the youngest running sequence is ever part way through one.
-// The order of age therefore puts the decoding rows first.
 Plan Scheduler::plan() {
   Plan plan;
-  if (!make_room()) return plan;
-
+  if (!make_room() || !admit(plan)) return plan;
   std::vector<RowInFlight> flight;
-  flight.reserve(running_.size());
-  plan.rows.reserve(running_.size());
-  int budget = step_tokens_;
-  const auto add_row = [&](SequenceId id, Sequence& sequence) {
-    auto [row, closed_chunk] = sequence.plan_row(budget);
-    plan.rows.push_back(row);
-    plan.sequences.push_back(id);
-    budget = sequence.prefilling() ? 0 : budget - row.token_count();
-    flight.push_back({.sequence = id,
-                      .seat = sequence.seat(),
-                      .closed_chunk = std::move(closed_chunk),
-                      .phase = row.phase,
-                      .scored = static_cast<int>(row.scored.size()),
-                      .draws = row.draws,
-                      .may_be_last = sequence.fully_planned()});
-  };
-  for (auto& [id, sequence] : running_) {
-    if (budget > 0 && !sequence.fully_planned() && sequence.make_room()) add_row(id, sequence);
-  }
-  while (budget > 0 && admit_oldest(plan)) add_row(running_.rbegin()->first, running_.rbegin()->second);
-
+  plan_rows(plan, flight);
   if (!flight.empty()) in_flight_.push_back(std::move(flight));
   return plan;
+}
+
+void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
+  flight.reserve(seated_.size());
+  plan.rows.reserve(seated_.size());
+  const auto add_row = [&](Entry& entry, int count) {
+    RowInFlight& row = flight.emplace_back(RowInFlight{entry.rank.id, entry.sequence.seat()});
+    plan.rows.push_back(entry.sequence.plan_row(count, row.record));
+    plan.sequences.push_back(entry.rank.id);
+    row.may_be_last = entry.sequence.fully_planned();
+  };
+
+  std::vector<Entry*> readers;
+  std::vector<Reading> readings;
+  for (const auto& [rank, entry] : seated_) {
+    Sequence& sequence = entry->sequence;
+    if (sequence.fully_planned() || !sequence.make_room()) continue;
+    if (sequence.prefilling()) {
+      readers.push_back(entry);
+      readings.push_back({rank.priority, sequence.position(), sequence.unread(),
+                          sequence.seat()->row_length(sequence.position(), sequence.unread())});
+    } else if (std::ssize(flight) < step_tokens_) {
+      add_row(*entry, 1);
+    }
+  }
+
+  const auto decoding = static_cast<int>(flight.size());
+  const std::vector<int> shares = share_budget({step_tokens_ - decoding, doubling_context_, decoding > 0}, readings);
+  for (size_t index = 0; index < readers.size(); ++index) {
+    if (shares[index] == 0) continue;
+    add_row(*readers[index], shares[index]);
+    readers[index]->sequence.add_checkpoints(plan.rows.back(), flight.back().record);
+  }
 }
 
 void Scheduler::add_drafts(Plan& plan, std::span<const DraftWish> wishes) {
@@ -71,73 +94,80 @@ void Scheduler::add_drafts(Plan& plan, std::span<const DraftWish> wishes) {
     const DraftWish& wish = wishes[index];
     if (wish.drafts == 0 && wish.proposes == 0) continue;
     Row& row = plan.rows[index];
-    Sequence& sequence = running_.at(plan.sequences[index]);
+    Sequence& sequence = entries_.at(plan.sequences[index]).sequence;
     sequence.grant(row, wish, budget, max_model_len_);
     budget -= row.drafts;
-    in_flight_.back()[index].drafts = row.drafts;
+    in_flight_.back()[index].record.drafts = row.drafts;
     in_flight_.back()[index].may_be_last = sequence.fully_planned();
   }
 }
 
-// Finds each running sequence the pages for its next row, at the cost of younger ones. The youngest has none to take
-// from, and sits out with its caches intact. Returns false if a preemption has to wait for the steps in flight.
+// Finds each seated sequence the pages for its next row, at the cost of later ones. The last has none to take from, and
+// sits out with its caches intact. Returns false if a preemption has to wait for the steps in flight.
 bool Scheduler::make_room() {
-  for (auto& [id, sequence] : running_) {
-    while (!sequence.make_room() && id != running_.rbegin()->first) {
+  for (const auto& [rank, entry] : seated_) {
+    while (!entry->sequence.make_room() && rank != seated_.rbegin()->first) {
       if (!in_flight_.empty()) return false;
       shrink_seats();
-      if (!sequence.make_room()) preempt_youngest();
+      if (!entry->sequence.make_room()) preempt_last();
     }
   }
   return true;
 }
 
 void Scheduler::shrink_seats() {
-  for (auto& [id, sequence] : running_) sequence.shrink();
+  for (const auto& [rank, entry] : seated_) entry->sequence.shrink();
 }
 
-void Scheduler::preempt_youngest() {
-  const auto youngest = std::prev(running_.end());
-  youngest->second.leave_seat();
-  waiting_.insert(running_.extract(youngest));
-  ++preemptions_;
-}
-
-bool Scheduler::admit_oldest(Plan& plan) {
-  if (waiting_.empty()) return false;
-  auto& [id, sequence] = *waiting_.begin();
-  std::shared_ptr<Seat> seat = seats_.take(sequence.length());
-  if (!seat) return false;
-  plan.admissions.push_back({id, seat->lane(), sequence.prompt(), sequence.output()});
-  sequence.sit(std::move(seat));
-  running_.insert(waiting_.extract(waiting_.begin()));
-  return true;
+void Scheduler::preempt_last() {
+  const auto last = std::prev(seated_.end());
+  last->second->sequence.leave_seat(false);
+  if (last->second->sequence.started()) ++preemptions_;
+  waiting_.insert(seated_.extract(last));
 }
 
 std::vector<RowResult> Scheduler::land(const StepResult& result) {
   std::vector<RowResult> results;
   results.reserve(in_flight_.front().size());
-  std::span<const ScoredToken> scored = result.scored;
-  std::span<const ScoredToken> drawn = result.drawn;
+  std::span<const ScoredToken> all_scored = result.scored;
+  std::span<const ScoredToken> all_drawn = result.drawn;
   std::span<const Run> runs = result.runs;
-  for (const RowInFlight& row : in_flight_.front()) {
-    const Run run = row.draws ? take_front(runs, 1).front() : Run{};
-    RowResult share{row.sequence, take_front(scored, row.scored), take_front(drawn, run.count), run};
-    const auto found = running_.find(row.sequence);
-    if (found == running_.end()) continue;
-    if (row.draws) found->second.land(row.drafts, share.drawn);
-    share.last = row.may_be_last && found->second.complete();
-    if (share.last) running_.erase(found);
-    results.push_back(share);
+  for (auto& [id, seat, record, may_be_last] : in_flight_.front()) {
+    const Run run = record.draws ? take_front(runs, 1).front() : Run{};
+    const std::span<const ScoredToken> scored = take_front(all_scored, record.scored);
+    const std::span<const ScoredToken> drawn = take_front(all_drawn, run.count);
+    const auto found = entries_.find(id);
+    if (found == entries_.end()) continue;
+    Sequence& sequence = found->second.sequence;
+    sequence.land(record, scored, drawn);
+    const bool last = may_be_last && sequence.complete();
+    results.push_back({.sequence = id,
+                       .finite = std::ranges::all_of(scored.first(record.prompt_scores), &ScoredToken::finite),
+                       .prompt = record.draws || last ? sequence.take_scores() : std::vector<ScoredToken>(),
+                       .drawn = drawn,
+                       .run = run,
+                       .last = last,
+                       .cached_tokens = sequence.cached_tokens()});
+    if (last) remove(id);
   }
   in_flight_.pop_front();
+  audit_if_idle();
   return results;
 }
 
-bool Scheduler::idle() const {
-  if (!running_.empty() || !waiting_.empty() || !in_flight_.empty()) return false;
-  invariant(seats_.all_free(), "an idle scheduler holds no lane and no page");
-  return true;
+int Scheduler::cached_prefix(std::string_view salt, std::span<const Token> prompt) const {
+  return find({salt, prompt}).position;
+}
+
+int Scheduler::running() const {
+  return static_cast<int>(
+      std::ranges::count_if(seated_, [](const auto& item) { return item.second->sequence.started(); }));
+}
+
+void Scheduler::audit_if_idle() {
+  if (!idle()) return;
+  invariant(seats_.all_free(), "an idle scheduler uses no lane and no page");
+  cache_.audit();
 }
 
 }  // namespace headrace

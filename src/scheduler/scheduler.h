@@ -1,28 +1,34 @@
 // Decides what each step runs: events in, plans out, with no device, thread or clock.
 //
-// Sequences are served oldest first. Each step gives every decoding sequence one token, and spends what is left of its
-// token budget on prefill chunks. A sequence starts only when a lane, a state slot and the pages for all its tokens are
-// free. When a decoding sequence needs a page and none is free, the youngest gives up its seat and is recomputed later,
-// so the oldest always advances. With chunked attention, a row ends where a chunk does, and that chunk's spare pages
-// are free again when the row has landed.
+// The order of service is by priority, and then by age. A sequence sits down when a lane is free and the pages for all
+// its tokens are available, and starts from the longest prefix that the cache has. Each step gives every decoding
+// sequence one token, and divides what is left of its budget among the prompts. When a sequence needs a page and none
+// is available, the last in the order gives up its seat, so the first always advances. With chunked attention, a row
+// ends where a chunk does.
 //
-// Drafts get only the tokens and pages that are spare after all that, and give their pages back before anyone is
+// Checkpoints and then drafts get only the pages that are spare after all that, and give them back before anyone is
 // preempted.
 //
-// Plans run one step ahead of results. Two rules make that safe: a step holds its rows' pages until it lands, and
-// preemption waits until no step is in flight, so a result never reaches a sequence that has started over.
+// Plans run one step ahead of results. Preemption waits until no step is in flight, so a result never reaches a
+// sequence that has started over.
 #pragma once
 
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
+#include "backend/backend.h"
 #include "backend/step.h"
 #include "blocks/cache_layout.h"
 #include "core/ids.h"
+#include "scheduler/checkpoint_plan.h"
+#include "scheduler/prefix_cache.h"
 #include "scheduler/seat.h"
 #include "scheduler/sequence.h"
 
@@ -34,6 +40,9 @@ struct SchedulerLimits {
   int pages = 0;
   CacheLayout layout;
   int max_model_len = 0;  // Bounds a drafter's reach.
+  int spill_pages = 0;
+  std::optional<CachePolicy> caching;
+  int doubling_context = 0;  // See StepBudget.
 };
 
 // A sequence that starts or resumes in a lane.
@@ -51,24 +60,27 @@ struct Plan {
   std::vector<SequenceId> sequences;  // Of the rows.
 };
 
-// One sequence's share of a StepResult, into which the spans point.
+// One sequence's share of a StepResult, into which the span points.
 struct RowResult {
   SequenceId sequence{};
-  std::span<const ScoredToken> scored;
+  bool finite = true;               // Whether the row's prompt logprobs are.
+  std::vector<ScoredToken> prompt;  // All prompt logprobs, with the row that ends the prompt.
   std::span<const ScoredToken> drawn;
   Run run;            // Empty unless the row draws.
   bool last = false;  // The sequence has all that it asked for, and the scheduler has dropped it.
+  int cached_tokens = 0;
 };
 
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits);
 
-  // Ids ascend, and so give the order of service. The sequence must fit the arena when it is alone.
+  // Ids ascend, and so give the age. The sequence must fit the arena when it is alone.
   void add(SequenceId id, Demand demand);
 
-  // Valid in every state, and for an id that is gone. Its rows in flight will give no results.
-  void remove(SequenceId id);
+  // Valid in every state, and for an id that is gone. Its rows in flight will give no results. `stopped` says that its
+  // lane stopped at the last token that has landed.
+  void remove(SequenceId id, bool stopped = false);
 
   // The next step, which counts as in flight from now on; or no rows, if nothing can run before a step lands or a
   // sequence is added.
@@ -77,47 +89,88 @@ class Scheduler {
   // Adds drafts to the plan that was just made. There is a wish for each row.
   void add_drafts(Plan& plan, std::span<const DraftWish> wishes);
 
+  // The copies that must come before that plan's step.
+  std::vector<PageCopy> take_copies() { return seats_.arena().take_copies(); }
+
   // Takes the result of the oldest step in flight.
   std::vector<RowResult> land(const StepResult& result);
 
-  // The prompt and all output that has landed, of a sequence that is running.
-  std::span<const Token> tokens(SequenceId id) const { return running_.at(id).tokens(); }
+  // How many of a prompt's tokens would come from the cache. It changes nothing.
+  int cached_prefix(std::string_view salt, std::span<const Token> prompt) const;
 
-  int running() const { return static_cast<int>(running_.size()); }
-  int waiting() const { return static_cast<int>(waiting_.size()); }
+  void clear_cache() { cache_.clear(); }
+
+  // The prompt and all output that has landed.
+  std::span<const Token> tokens(SequenceId id) const { return entries_.at(id).sequence.tokens(); }
+
+  // A sequence that has a seat still counts as waiting until its first row.
+  int running() const;
+  int waiting() const { return static_cast<int>(entries_.size()) - running(); }
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
-  int used_pages() const { return seats_.used_pages(); }
+  int used_pages() const { return seats_.arena().used_pages(); }
+  int cached_pages() const { return seats_.arena().cached_pages(); }
+  int spilled_pages() const { return cache_.spilled_pages(); }
   int64_t preemptions() const { return preemptions_; }
 
   // Whether the oldest step in flight has only decoding rows.
-  bool landing_step_only_decodes() const { return in_flight_.front().back().phase == Phase::kDecode; }
+  bool landing_step_only_decodes() const { return in_flight_.front().back().record.phase == Phase::kDecode; }
 
-  // Whether it has no work. If so, it also checks that every lane and page is free.
-  bool idle() const;
+  bool idle() const { return entries_.empty() && in_flight_.empty(); }
 
  private:
-  using Queue = std::map<SequenceId, Sequence>;
+  struct Rank {
+    int64_t priority;
+    SequenceId id;
+
+    auto operator<=>(const Rank&) const = default;
+  };
+
+  struct Awaited {
+    SequenceId leader;
+    int checkpoint;
+  };
+
+  struct Entry {
+    Rank rank;
+    Sequence sequence;
+    std::optional<Awaited> awaited;  // While it waits for another sequence to compute their common prefix.
+    int needed_pages = 0;            // What it needed when they were last too few.
+  };
+
+  using Queue = std::map<Rank, Entry*>;
 
   struct RowInFlight {
     SequenceId sequence;
     std::shared_ptr<const Seat> seat;
-    std::unique_ptr<const PageList> closed_chunk;
-    Phase phase;
-    int scored;
-    bool draws;
-    int drafts = 0;
-    bool may_be_last;
+    RowRecord record;
+    bool may_be_last = false;
   };
+
+  enum class Attempt : uint8_t { kSeated, kFollows, kNoRoom };
 
   bool make_room();
   void shrink_seats();
-  void preempt_youngest();
-  bool admit_oldest(Plan& plan);
+  void preempt_last();
+  void plan_rows(Plan& plan, std::vector<RowInFlight>& flight);
+  void audit_if_idle();
+
+  // In admission.cc.
+  bool admit(Plan& plan);
+  void overtake(Queue::iterator blocked, Plan& plan);
+  Attempt try_to_seat(Entry& entry, Plan& plan);
+  bool is_following(Entry& entry) const;
+  bool find_leader(Entry& entry, const Match& match);
+  Match find(const Prefix& prefix) const;
+  int pages_for(const Entry& entry) const;
 
   int step_tokens_;
   int max_model_len_;
+  int doubling_context_;
   SeatPool seats_;
-  Queue running_;  // Every running sequence is older than every waiting one.
+  PrefixCache cache_;
+  Commons commons_;
+  std::unordered_map<SequenceId, Entry> entries_;
+  Queue seated_;
   Queue waiting_;
   std::deque<std::vector<RowInFlight>> in_flight_;
   int64_t preemptions_ = 0;

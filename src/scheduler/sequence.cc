@@ -5,20 +5,70 @@
 
 namespace headrace {
 
-Sequence::Sequence(Demand demand)
-    : tokens_(std::move(demand.prompt)),
+Sequence::Sequence(Demand demand, const Commons& commons)
+    : commons_(commons),
+      tokens_(std::move(demand.prompt)),
       prompt_length_(length()),
       final_length_(length() + demand.max_tokens),
       logprobs_(demand.logprobs),
-      prompt_logprobs_(demand.prompt_logprobs) {}
+      prompt_logprobs_(demand.prompt_logprobs),
+      salt_(std::move(demand.cache_salt)),
+      boundaries_(std::move(demand.boundaries)) {}
 
-void Sequence::sit(std::shared_ptr<Seat> seat) {
-  seat_ = std::move(seat);
-  position_ = 0;
-  prefill_end_ = length();
+Prefix Sequence::wanted_prefix() const {
+  return {salt_, tokens_, scored_ < prompt_length_ - 1 ? prompt_logprobs_ : std::nullopt};
 }
 
-PlannedRow Sequence::plan_row(int budget) {
+void Sequence::sit(const Match& match) {
+  Hit hit = commons_.cache.claim(wanted_prefix(), match);
+  path_.emplace(std::move(hit.path));
+  seat_ = commons_.seats.take(std::move(hit.caches), match.position, length());
+  position_ = sound_ = last_checkpoint_ = match.position;
+  prefill_end_ = length();
+  if (!started_) cached_tokens_ = match.position;
+  if (std::ssize(hit.scores) > scored_) {
+    scores_ = std::move(hit.scores);
+    scored_ = match.position;
+  }
+  if (!commons_.policy) return;
+  checkpoints_ = {*commons_.policy,
+                  can_rewind(commons_.seats.layout()),
+                  {.length = length(), .start = match.position, .fork = match.fork, .boundaries = boundaries_}};
+}
+
+// The state slot itself becomes the checkpoint, if it stands at the last token that has landed. The checkpoint near the
+// end of the prompt serves for a reply of a few tokens.
+void Sequence::leave_seat(bool stopped) {
+  const bool rewinds = can_rewind(commons_.seats.layout());
+  if (commons_.policy && !overflowed_ && (rewinds || stopped || position_ == sound_) &&
+      sound_ > std::max(commons_.policy->spacing, last_checkpoint_ + (rewinds ? 0 : 2 * commons_.policy->spacing))) {
+    PageList pages(commons_.seats.arena(), Hold::kInUse, seat_->state());
+    pages.share(seat_->chunk_pages_before(sound_));
+    add_checkpoint(sound_, std::move(pages));
+  }
+  checkpoints_ = {};
+  path_.reset();
+  seat_.reset();
+}
+
+// Most prompts differ at once, which shows before all that the cache already has of them is compared.
+std::optional<int> Sequence::promise(const Prefix& other, int position) {
+  if (other.salt != salt_ || other.top_logprobs > prompt_logprobs_) return std::nullopt;
+  const std::span<const Token> mine = tokens().first(prefill_end_);
+  if (position >= std::ssize(mine) || position >= std::ssize(other.tokens)) return std::nullopt;
+  const int beyond = common_length(mine.subspan(position), other.tokens.subspan(position));
+  if (beyond <= 1 || !std::ranges::equal(mine.first(position), other.tokens.first(position))) return std::nullopt;
+  const std::optional<int> promised = checkpoints_.promise(position + beyond - 1, position_);
+  return promised > position ? promised : std::nullopt;
+}
+
+bool Sequence::make_room() {
+  if (fully_planned()) return true;
+  seat_->move_to(position_);
+  return seat_->make_room(position_, tokens_ahead());
+}
+
+Row Sequence::plan_row(int count, RowRecord& record) {
   Row row{.lane = seat_->lane(),
           .phase = prefilling() ? Phase::kPrefill : Phase::kDecode,
           .position = position_,
@@ -26,29 +76,53 @@ PlannedRow Sequence::plan_row(int budget) {
           .chunk_pages = seat_->chunk_pages(),
           .write_state = seat_->state()};
   if (position_ > 0) row.read_state = seat_->state();
-  if (row.phase == Phase::kPrefill) {
-    const int count = seat_->row_length(position_, std::min(budget, prefill_end_ - position_));
-    row.tokens = std::span(tokens_).subspan(position_, count);
-    if (prompt_logprobs_) plan_scores(row);
+  if (prefilling()) row.tokens = tokens().subspan(position_, count);
+  started_ = true;
+  position_ += count;
+  if (const int end = std::min(position_, prompt_length_ - 1); prompt_logprobs_ && end > scored_) {
+    score(row, std::exchange(scored_, end), end);
   }
-  position_ += row.token_count();
   if (prefilling()) {
     row.following = tokens_[position_];
   } else if (position_ < final_length_) {
     row.draws = true;
     row.top_logprobs = logprobs_;
   }
-  auto closed_chunk = drafts_in_flight_ == 0 ? seat_->close_chunk(position_, tokens_ahead()) : nullptr;
-  if (closed_chunk) row.chunk_pages = closed_chunk->pages();
-  return {row, std::move(closed_chunk)};
+  const auto scored = static_cast<int>(row.scored.size());
+  record = {.phase = row.phase, .draws = row.draws, .end = position_, .scored = scored, .prompt_scores = scored};
+  return row;
+}
+
+// Asks for the scores of the tokens that follow these positions.
+void Sequence::score(Row& row, int first, int end) const {
+  row.scored = tokens().subspan(first + 1, end - first);
+  row.first_scored = first - row.position;
+  row.top_scored_logprobs = prompt_logprobs_.value_or(0);
+}
+
+// A row that does not draw scores its last token, which shows whether its values are finite.
+void Sequence::add_checkpoints(Row& row, RowRecord& record) {
+  PageArena& arena = commons_.seats.arena();
+  const int state_pages = commons_.seats.layout().state_pages;
+  for (const int position : checkpoints_.of_row(row.position, position_)) {
+    if (arena.available_pages() < state_pages) break;
+    PageList& pages = record.checkpoints.emplace_back(RowRecord::Checkpoint{position, PageList(arena)}).pages;
+    pages.grow_to(state_pages);
+    pages.share(seat_->chunk_pages_before(position));
+    if (state_pages > 0) record.snapshots.push_back({position, pages.pages().first(state_pages)});
+  }
+  row.snapshots = record.snapshots;
+  if (record.checkpoints.empty() || row.draws) return;
+  const int end = std::min(position_, length() - 1);
+  score(row, row.scored.empty() ? end - 1 : row.position + row.first_scored, end);
+  record.scored = static_cast<int>(row.scored.size());
 }
 
 void Sequence::grant(Row& row, const DraftWish& wish, int budget, int max_model_len) {
-  const bool has_own_chunk_pages = row.chunk_pages.data() != seat_->chunk_pages().data();
   if (row.phase == Phase::kDecode) add_drafts(row, wish, budget);
   if (row.draws) add_proposal(row, wish, max_model_len);
   row.kv_pages = seat_->kv_pages();
-  if (!has_own_chunk_pages) row.chunk_pages = seat_->chunk_pages();
+  row.chunk_pages = seat_->chunk_pages();
 }
 
 // Drafts stop short of a chunk's last token. The row that runs it is then a plain one, and the row after that is
@@ -72,19 +146,24 @@ void Sequence::add_proposal(Row& row, const DraftWish& wish, int max_model_len) 
   row.min_confidence = wish.min_confidence;
 }
 
-void Sequence::land(int drafts, std::span<const ScoredToken> drawn) {
+void Sequence::land(RowRecord& record, std::span<const ScoredToken> scored, std::span<const ScoredToken> drawn) {
+  scores_.insert(scores_.end(), scored.begin(), scored.begin() + record.prompt_scores);
   for (const ScoredToken& token : drawn) tokens_.push_back(token.token);
-  position_ -= 1 + drafts - static_cast<int>(drawn.size());
-  drafts_in_flight_ -= drafts;
+  if (record.draws) position_ -= 1 + record.drafts - static_cast<int>(drawn.size());
+  drafts_in_flight_ -= record.drafts;
+  if (record.phase == Phase::kPrefill) checkpoints_.landed(record.end);
+
+  overflowed_ |=
+      !std::ranges::all_of(scored, &ScoredToken::finite) || !std::ranges::all_of(drawn, &ScoredToken::finite);
+  if (overflowed_ || !(record.draws || !record.checkpoints.empty())) return;
+  sound_ = record.draws ? length() - 1 : std::min(record.end, length() - 1);
+  for (auto& [position, pages] : record.checkpoints) add_checkpoint(position, std::move(pages));
 }
 
-void Sequence::plan_scores(Row& row) {
-  const int end = std::min(row.position + row.token_count(), prompt_length_ - 1);
-  if (end <= scored_) return;
-  row.scored = prompt().subspan(scored_ + 1, end - scored_);
-  row.first_scored = scored_ - row.position;
-  row.top_scored_logprobs = *prompt_logprobs_;
-  scored_ = end;
+void Sequence::add_checkpoint(int position, PageList pages) {
+  commons_.cache.add_blocks(*path_, known_prefix(), position, seat_->kv());
+  commons_.cache.add_checkpoint(*path_, known_prefix(), position, std::move(pages), seat_->kv_pages());
+  last_checkpoint_ = position;
 }
 
 }  // namespace headrace

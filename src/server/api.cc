@@ -80,6 +80,14 @@ std::vector<Api::Route> Api::make_routes() {
        [this](Body body, Http) { return json(answer_count_tokens(body, model_)); }},
       {"/tokenize", &chat_pool_, [this](Body body, Http) { return json(answer_tokenize(body, model_)); }},
       {"/detokenize", &plain_pool_, [this](Body body, Http) { return json(answer_detokenize(body, model_)); }},
+      {.path = "/reset_prefix_cache",
+       .pool = &plain_pool_,
+       .answer =
+           [this](Body, Http) {
+             engine_.reset_prefix_cache();
+             return json(R"({"success":true})");
+           },
+       .reads_body = false},
       {"/tokenizer_info", nullptr, [this](Body, Http) { return json(answer_tokenizer_info(model_)); }},
       {"/v1/models", nullptr, [this](Body, Http) { return json(answer_models(model_, started_)); }},
       {"/version", nullptr, [](Body, Http) { return json(answer_version()); }},
@@ -150,7 +158,8 @@ void Api::hand_over(Outcome outcome, const Exchange& exchange) {
 
 Api::Outcome Api::run(const Route& route, HttpRequest& request) const {
   return attempt(route, [&] {
-    const std::shared_ptr<Json> parsed = route.pool != nullptr ? parse_json_object(request.body, "body") : nullptr;
+    const std::shared_ptr<Json> parsed =
+        route.pool != nullptr && route.reads_body ? parse_json_object(request.body, "body") : nullptr;
     const Field body(parsed.get(), "");
     model_.check_name(body["model"]);
     if (!request.has_own_id && body["request_id"]) request.request_id = read_request_id(body, "");

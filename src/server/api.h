@@ -42,6 +42,7 @@ class Api final : public HttpHandler {
     // A GET is answered at once. A POST has a JSON body, and is read on one of its pool's threads.
     WorkerPool* pool;
     std::function<Outcome(const Field& body, const HttpRequest& request)> answer;
+    bool reads_body = true;
   };
 
   std::vector<Route> make_routes();

@@ -14,6 +14,7 @@ inline constexpr size_t kMaxStopStrings = 256;
 inline constexpr size_t kMaxStopStringBytes = 4096;
 inline constexpr size_t kMaxStopTokenIds = 128;
 inline constexpr size_t kMaxRequestIdBytes = 256;
+inline constexpr size_t kMaxCacheSaltBytes = 1024;
 
 // Summed over a request's choices, of which it has `n` for each prompt.
 inline constexpr int64_t kMaxChoices = 4096;

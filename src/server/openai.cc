@@ -32,7 +32,6 @@ constexpr Unsupported kUnsupported[] = {
     {"logprob_token_ids", "[]"},
     {"mm_processor_kwargs", "{}"},
     {"modalities", R"(["text"])"},
-    {"priority", "0"},
     {"prompt_embeds", "[]"},
     {"repetition_detection"},
     {"return_prompt_text", "false"},

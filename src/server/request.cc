@@ -177,6 +177,12 @@ int64_t check_total_work(const Field& body, const DialectSettings& settings, con
   return of_each_step == 0 ? kMaxInt : (kMaxLogprobs - of_prompts) / of_each_step;
 }
 
+std::string read_cache_salt(const Field& field) {
+  const std::string_view salt = field.text().value_or("");
+  if (salt.size() > kMaxCacheSaltBytes) field.refuse(fmt::format("must be at most {} bytes", kMaxCacheSaltBytes));
+  return std::string(salt);
+}
+
 // All that a request's generations have in common.
 Generation read_pattern(const Field& body, const Request& request, const ServedModel& model) {
   std::set<Token> ends(request.stop_token_ids.begin(), request.stop_token_ids.end());
@@ -186,7 +192,9 @@ Generation read_pattern(const Field& body, const Request& request, const ServedM
       .sampling = {.distribution = read_distribution(body, model),
                    .biased = read_bias(body["logit_bias"], model.vocabulary_size)},
       .logprobs = request.logprobs,
-      .prompt_logprobs = scored_prompt_alternatives(request)};
+      .prompt_logprobs = scored_prompt_alternatives(request),
+      .priority = body["priority"].integer(-kMaxInt64, kMaxInt64).value_or(0),
+      .cache_salt = read_cache_salt(body["cache_salt"])};
   if (request.min_tokens > 0) {
     if (std::ssize(ends) > std::min(kMaxSuppressedTokens, model.vocabulary_size - 1)) {
       body["stop_token_ids"].refuse("has too many tokens for min_tokens to hold back");
@@ -220,7 +228,6 @@ ValidRequest validate_request(const Field& body, DialectSettings settings, const
                                  .logprobs = settings.top_logprobs}};
   Request& request = valid.request;
   request.choices_per_prompt = read_choices_per_prompt(body["n"], request.prompts.size());
-  body["cache_salt"].text();  // Any salt is honoured, since no request uses another's cache.
   read_stops(body, model, request);
   read_reply_form(body, request);
   const Generation pattern = read_pattern(body, request, model);
@@ -236,6 +243,7 @@ ValidRequest validate_request(const Field& body, DialectSettings settings, const
   for (size_t choice = 0; choice < request.choice_count(); ++choice) {
     Generation& generation = valid.generations.emplace_back(pattern);
     generation.prompt = request.prompt_of(choice).tokens;
+    generation.boundaries = model.boundaries.find(generation.prompt);
     const auto length = static_cast<int>(generation.prompt.size());
     generation.max_tokens = static_cast<int>(std::min<int64_t>(most_drawn, model.max_model_len - length));
     if (request.min_tokens > generation.max_tokens) {

@@ -13,6 +13,7 @@
 #include "grammar/compiler.h"
 #include "models/load.h"
 #include "server/field.h"
+#include "server/prefix_caching.h"
 #include "text/chat_template.h"
 #include "text/reply_format.h"
 #include "text/tokenizer.h"
@@ -40,6 +41,7 @@ struct ServedModel {
   int vocabulary_size = 0;
   int max_model_len = 0;
   std::vector<Token> end_tokens;
+  BoundaryFinder boundaries;
   GenerationDefaults defaults;
   std::shared_ptr<const Json> chat_defaults;  // A request's body with only `chat_template_kwargs`. May be null.
   const Tokenizer* tokenizer = nullptr;       // These three are null under --skip-tokenizer-init.

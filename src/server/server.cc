@@ -13,6 +13,7 @@
 #include <random>
 #include <utility>
 
+#include "blocks/cost.h"
 #include "checkpoint/hub.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -20,6 +21,7 @@
 #include "server/api.h"
 #include "server/http.h"
 #include "server/messages.h"
+#include "server/prefix_caching.h"
 #include "server/request.h"
 #include "server/served_model.h"
 #include "text/chat_template.h"
@@ -67,6 +69,10 @@ void log_memory(const Capacity& capacity) {
                format_bytes(capacity.pages * layout.page_bytes));
   spdlog::info("The cache has {} pages of {} tokens; a sequence of the longest length, {} tokens, takes {}",
                capacity.pages, layout.page_tokens, capacity.max_model_len, layout.pages_for(capacity.max_model_len));
+  if (capacity.spill_pages > 0) {
+    spdlog::info("The prefix cache spills to {} of host memory",
+                 format_bytes(capacity.spill_pages * layout.page_bytes));
+  }
 }
 
 DType default_dtype(const fs::path& folder, Device device) {
@@ -153,7 +159,7 @@ struct Server::Parts {
 
     spdlog::info("Loading {} in {}{}", options.model, model.dtype == DType::kFloat32 ? "float32" : "bfloat16",
                  options.quantize_fp8 ? " with FP8 weights" : "");
-    start_engine(device, options.backend, plan_speculation(options.speculation, model));
+    start_engine(device, options, plan_speculation(options.speculation, model));
     describe_model(options);
     log_memory(engine->capacity());
     if (!service.step_timeout) service.step_timeout = device == Device::kCpu ? kCpuStepTimeout : kGpuStepTimeout;
@@ -164,7 +170,9 @@ struct Server::Parts {
   Parts& operator=(const Parts&) = delete;
   ~Parts() { http.stop(); }
 
-  void start_engine(Device device, BackendOptions options, const Speculation& speculation) {
+  void start_engine(Device device, const ServerOptions& given, const Speculation& speculation) {
+    BackendOptions options = given.backend;
+    if (given.prefix_caching) options.spill_bytes = spill_bytes(given.spill_gibibytes, device, model);
     options.max_drafts = speculation.max_drafts;
     options.on_progress = [progress = std::make_shared<LoadingProgress>()](int64_t done, int64_t total) {
       progress->show(done, total);
@@ -172,7 +180,8 @@ struct Server::Parts {
     const auto deliver = [this](std::vector<Progress> step) {
       http.post([this, step = std::move(step)]() mutable { api->deliver(std::move(step)); });
     };
-    engine.emplace(make_backend(device, model, options), options, deliver, speculation);
+    engine.emplace(make_backend(device, model, options), options, deliver, speculation,
+                   Scheduling{given.prefix_caching, doubling_context(model)});
   }
 
   void describe_model(const ServerOptions& options) {
@@ -190,6 +199,7 @@ struct Server::Parts {
     served.vocabulary_size = model.vocabulary_size;
     served.max_model_len = engine->capacity().max_model_len;
     served.end_tokens = end_tokens_of(model, served.tokenizer);
+    served.boundaries = BoundaryFinder(served.tokenizer, served.end_tokens);
     std::random_device random;
     served.seed = options.seed.value_or(std::uniform_int_distribution<uint64_t>()(random));
   }

@@ -31,6 +31,8 @@ struct ServerOptions {
   std::string generation_overrides = "{}";
   BackendOptions backend;
   SpeculativeConfig speculation;
+  bool prefix_caching = true;
+  std::optional<double> spill_gibibytes;  // Of host memory for the prefix cache. Without it, what suits the machine.
 
   bool skip_tokenizer_init = false;
   std::optional<std::string> tokenizer;  // A folder or a Hugging Face id, in place of the model's own.

@@ -17,6 +17,7 @@ namespace {
 
 constexpr uint64_t kOverflow = ~uint64_t{0};
 constexpr uint64_t kLeftover = kOverflow;  // Like NaN, it spreads from wherever it is read.
+constexpr int kFollowingShift = 32;        // A KV entry is its token, and like a drafter's depends on the next one.
 constexpr int kMaskWords = mask_words(kFakeVocabulary);
 constexpr std::span<const uint32_t> kNoMask;
 
@@ -116,8 +117,10 @@ FakeBackend::FakeBackend(const BackendOptions& options, int page_tokens, int sta
                          std::optional<ChunkLayout> chunks)
     : options_(options),
       capacity_{.layout = {.page_tokens = page_tokens, .state_pages = state_pages, .chunks = chunks},
-                .pages = *options.pages},
-      pages_(*options.pages, std::vector<uint64_t>(std::max(page_tokens, chunks ? chunks->page_tokens : 0), kLeftover)),
+                .pages = *options.pages,
+                .spill_pages = static_cast<int>(options.spill_bytes)},
+      pages_(capacity_.pages + capacity_.spill_pages,
+             std::vector<uint64_t>(std::max(page_tokens, chunks ? chunks->page_tokens : 0), kLeftover)),
       lanes_(options.max_num_seqs) {
   capacity_.layout.drafter_reach = kFakeReach;
   capacity_.max_model_len = static_cast<int>(capacity_.layout.tokens_in(capacity_.pages));
@@ -148,6 +151,9 @@ void FakeBackend::launch(Step step, const StepSize& /*agreed*/) {
     awaits_masks_ |= row.constrained;
     queued.rows.push_back({row, copy(row.tokens), copy(row.scored), copy(row.kv_pages), copy(row.chunk_pages),
                            copy(row.read_state), copy(row.write_state)});
+    for (const Snapshot& snapshot : row.snapshots) {
+      queued.rows.back().snapshots.emplace(snapshot.position, copy(snapshot.state));
+    }
   }
   EXPECT_LE(tokens, options_.max_num_batched_tokens);
 }
@@ -155,6 +161,7 @@ void FakeBackend::launch(Step step, const StepSize& /*agreed*/) {
 void FakeBackend::check_limits(const Row& row) const {
   EXPECT_GT(row.token_count(), 0);
   EXPECT_TRUE(row.phase == Phase::kPrefill ? row.drafts == 0 : row.draws && row.tokens.empty());
+  EXPECT_LE(std::ssize(row.snapshots), row.phase == Phase::kPrefill ? kMaxRowSnapshots : 0);
   EXPECT_TRUE(row.draws || (row.proposes == 0 && !row.constrained));
   EXPECT_LE(std::max(row.drafts, row.proposes), options_.max_drafts);
   const int end = row.position + row.token_count() + (row.proposes > 0 ? kFakeReach : 0);
@@ -197,19 +204,30 @@ void FakeBackend::write_page(Page /*page*/, std::span<const std::byte> /*bytes*/
   ADD_FAILURE() << "the engine never waits to write a page";
 }
 
-// No page may belong to two lanes among the steps in flight.
+// The rows of a step run side by side, so none may touch a page that another writes.
 void FakeBackend::check_ownership(Step step) const {
-  std::map<Page, Lane> owners;
-  const auto claim = [&](Lane lane, std::initializer_list<std::span<const Page>> lists) {
-    for (const auto pages : lists) {
-      for (const Page page : pages) EXPECT_EQ(owners.emplace(page, lane).first->second, lane) << "page has two owners";
-    }
-  };
-  for (const QueuedStep& earlier : queue_) {
-    for (const QueuedRow& queued : earlier.rows)
-      claim(queued.row.lane, {queued.kv_pages, queued.chunk_pages, queued.write_state});
+  std::map<Page, Lane> writers;
+  for (const Row& row : step) {
+    for (const Page page : written_by(row)) EXPECT_TRUE(writers.emplace(page, row.lane).second) << "written twice";
   }
-  for (const Row& row : step) claim(row.lane, {row.kv_pages, row.chunk_pages, row.write_state});
+  for (const Row& row : step) {
+    for (const auto pages : {row.kv_pages, row.chunk_pages, row.read_state}) {
+      for (const Page page : pages) {
+        EXPECT_TRUE(!writers.contains(page) || writers.at(page) == row.lane) << "read while another row writes it";
+        EXPECT_LT(index_of(page), capacity_.pages);
+      }
+    }
+  }
+}
+
+std::vector<Page> FakeBackend::written_by(const Row& row) const {
+  std::vector<Page> written = copy(row.write_state);
+  const auto add = [&](std::span<const Page> pages) { written.insert(written.end(), pages.begin(), pages.end()); };
+  const CacheLayout& layout = capacity_.layout;
+  add(row.kv_pages.subspan(row.position / layout.page_tokens));
+  if (layout.chunks) add(row.chunk_pages.subspan(layout.chunks->offset_of(row.position) / layout.chunks->page_tokens));
+  for (const Snapshot& snapshot : row.snapshots) add(snapshot.state);
+  return written;
 }
 
 StepResult FakeBackend::collect() {
@@ -257,7 +275,15 @@ uint64_t FakeBackend::prefill(const QueuedRow& queued, StepResult& result) {
   lane.last_drawn = row.following;
   std::vector<uint64_t> contexts;
   contexts.reserve(queued.tokens.size());
-  for (const Token token : queued.tokens) contexts.push_back(advance(queued, lane.position++, token));
+  for (size_t index = 0; index < queued.tokens.size(); ++index) {
+    contexts.push_back(advance(queued, lane.position, queued.tokens[index]));
+    tell_drafter(queued, lane.position++, index + 1 < queued.tokens.size() ? queued.tokens[index + 1] : row.following);
+    if (!queued.snapshots.contains(lane.position)) continue;
+    for (size_t block = 0; block < queued.write_state.size(); ++block) {
+      pages_.at(index_of(queued.snapshots.at(lane.position).at(block))) =
+          pages_.at(index_of(queued.write_state[block]));
+    }
+  }
   for (size_t index = 0; index < queued.scored.size(); ++index) {
     result.scored.push_back(
         score(contexts.at(row.first_scored + index), queued.scored[index], row.top_scored_logprobs));
@@ -273,6 +299,7 @@ void FakeBackend::draw_run(const QueuedRow& queued, uint64_t context, const Draf
     const auto mask = row.constrained ? std::span(queued.masks).subspan(run.count * kMaskWords) : kNoMask;
     const ScoredToken& drawn = result.drawn.emplace_back(draw(context, lane.history, row.top_logprobs, mask));
     lane.last_drawn = drawn.token;
+    tell_drafter(queued, lane.position - 1, drawn.token);
     lane.stopped = !drawn.finite || std::ranges::count(lane.stop_tokens, drawn.token) > 0;
     const int place = run.count++;
     if (lane.stopped || place == drafts.count || drafts.tokens[place] != drawn.token) break;
@@ -289,6 +316,11 @@ uint64_t& FakeBackend::kv(const QueuedRow& queued, int position) {
   return pages_.at(index_of(queued.kv_pages.at(position / page_tokens)))[position % page_tokens];
 }
 
+void FakeBackend::tell_drafter(const QueuedRow& queued, int position, Token following) {
+  uint64_t& entry = kv(queued, position);
+  entry = static_cast<uint32_t>(entry) | static_cast<uint64_t>(following) << kFollowingShift;
+}
+
 // Returns the hash of the tokens up to `position`, if the KV pages, the chunk pages and every state page agree on it.
 uint64_t FakeBackend::advance(const QueuedRow& queued, int position, Token token) {
   ++tokens_run_;
@@ -296,7 +328,9 @@ uint64_t FakeBackend::advance(const QueuedRow& queued, int position, Token token
   uint64_t context = 0;
   const std::optional<ChunkLayout>& chunks = capacity_.layout.chunks;
   for (int at = 0; at <= position; ++at) {
-    context = mix(context, kv(queued, at));
+    const uint32_t cached_token = kv(queued, at);
+    const bool was_foreseen = at == 0 || kv(queued, at - 1) >> kFollowingShift == cached_token;
+    context = was_foreseen ? mix(context, cached_token) : kOverflow;
     if (!chunks || at < position - chunks->offset_of(position)) continue;
     const int offset = chunks->offset_of(at);
     uint64_t& cached =

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -46,6 +47,7 @@ class FakeConstraint : public Constraint {
 Progress baseline(const Generation& generation);
 
 // A step runs only when it is collected, as late as a device could run it. Breaches of the contract fail the test.
+// A page counts as one byte of `spill_bytes`.
 class FakeBackend : public Backend {
  public:
   FakeBackend(const BackendOptions& options, int page_tokens, int state_pages, std::optional<ChunkLayout> chunks = {});
@@ -81,6 +83,7 @@ class FakeBackend : public Backend {
     Row row;
     std::vector<Token> tokens, scored;
     std::vector<Page> kv_pages, chunk_pages, read_state, write_state;
+    std::map<int, std::vector<Page>> snapshots;
     std::vector<uint32_t> masks;
   };
 
@@ -90,12 +93,14 @@ class FakeBackend : public Backend {
   };
 
   void check_ownership(Step step) const;
+  std::vector<Page> written_by(const Row& row) const;
   void check_limits(const Row& row) const;
   void apply(std::span<const PageCopy> copies);
   void run(const QueuedRow& queued, StepResult& result);
   uint64_t prefill(const QueuedRow& queued, StepResult& result);
   void draw_run(const QueuedRow& queued, uint64_t context, const Drafts& drafts, Run& run, StepResult& result);
   uint64_t& kv(const QueuedRow& queued, int position);
+  void tell_drafter(const QueuedRow& queued, int position, Token following);
   uint64_t advance(const QueuedRow& queued, int position, Token token);
 
   BackendOptions options_;

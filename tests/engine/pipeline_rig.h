@@ -21,6 +21,9 @@ struct Pool {
   int page_tokens = 4;
   int state_pages = 2;
   std::optional<ChunkLayout> chunks;
+  int spill_pages = 0;
+  std::optional<CachePolicy> caching;
+  int doubling_context = 0;
 };
 
 // A pipeline over the fake back end, stepped by hand. Between calls of step(), the look-ahead step is in flight.
@@ -30,9 +33,11 @@ class Rig {
       : options_{.max_num_seqs = pool.lanes,
                  .max_num_batched_tokens = pool.step_tokens,
                  .pages = pool.pages,
+                 .spill_bytes = pool.spill_pages,
                  .max_drafts = kMaxDrafts},
         backend_(options_, pool.page_tokens, pool.state_pages, pool.chunks),
-        pipeline_(backend_, options_, script ? std::make_unique<ScriptedPolicy>(*script, generations_) : nullptr) {}
+        pipeline_(backend_, options_, script ? std::make_unique<ScriptedPolicy>(*script, generations_) : nullptr,
+                  pool.caching, pool.doubling_context) {}
 
   SequenceId add(const Generation& generation) {
     const SequenceId id{generations_.size()};
@@ -45,6 +50,8 @@ class Rig {
     cancelled_.emplace(id, reply(id).tokens.size());
     pipeline_.cancel(id);
   }
+
+  void clear_cache() { pipeline_.clear_cache(); }
 
   void step() {
     pipeline_.launch_steps();
@@ -61,7 +68,8 @@ class Rig {
       ASSERT_NO_FATAL_FAILURE(step());
     }
     EXPECT_EQ(stats().pages_in_use, 0);
-    for (size_t index = 0; index < generations_.size(); ++index) {
+    for (; checked_ < generations_.size(); ++checked_) {
+      const size_t index = checked_;
       const SequenceId id{index};
       if (cancelled_.contains(id)) {
         EXPECT_EQ(reply(id).tokens.size(), cancelled_.at(id));
@@ -86,6 +94,7 @@ class Rig {
   Pipeline pipeline_;
   Transcripts transcripts_;
   std::map<SequenceId, size_t> cancelled_;  // With the number of tokens seen by then.
+  size_t checked_ = 0;
 };
 
 }  // namespace headrace

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "scheduler/page_arena.h"
+#include "scheduler/step_budget.h"
 
 namespace headrace {
 namespace {
@@ -25,8 +26,9 @@ class Rig {
   Rig(int lanes, int step_tokens, int pages, std::optional<ChunkLayout> chunks = {})
       : scheduler({lanes, step_tokens, pages, {.page_tokens = 4, .state_pages = 1, .chunks = chunks}}) {}
 
-  SequenceId add(int prompt_length, int max_tokens) {
-    scheduler.add(SequenceId{next_id_}, {.prompt = std::vector<Token>(prompt_length), .max_tokens = max_tokens});
+  SequenceId add(int prompt_length, int max_tokens, int priority = 0) {
+    scheduler.add(SequenceId{next_id_},
+                  {.prompt = std::vector<Token>(prompt_length), .max_tokens = max_tokens, .priority = priority});
     return SequenceId{next_id_++};
   }
 
@@ -68,27 +70,54 @@ class Rig {
   std::deque<StepResult> results_;
 };
 
-TEST(PageArena, ASharedPageIsFreedByItsLastHolder) {
+TEST(PageArena, ASharedPageIsFreedByItsLastHolderAndAvailableOnceOnlyTheCacheHasIt) {
   PageArena arena(3);
-  std::optional<PageList> first(std::in_place, arena, 2);
-  std::optional<PageList> second = first;
-  second->grow();
-  EXPECT_THAT(second->pages(), ElementsAre(Page{2}, Page{1}, Page{0}));
-  second.reset();
-  EXPECT_EQ(arena.used_pages(), 2);
-  first.reset();
-  EXPECT_EQ(arena.free_pages(), 3);
+  PageList first(arena);
+  EXPECT_FALSE(first.grow_to(4));
+  EXPECT_THAT(first.pages(), ElementsAre(Page{2}, Page{1}, Page{0}));
+  PageList cached(arena, Hold::kCached, first.pages().first(2));
+  first.truncate(1);
+  EXPECT_EQ(arena.free_pages(), 1);
+  EXPECT_EQ(arena.available_pages(), 2);
+  cached.truncate(0);
+  EXPECT_EQ(arena.free_pages(), 2);
 }
 
-TEST(Scheduler, PrefillChunksTakeTheBudgetThatDecodingLeaves) {
-  Rig rig(4, 6, 100);
-  rig.add(2, 9);
-  rig.add(10, 9);
+TEST(Scheduler, TheOldestPromptGetsHalfOfWhatDecodingLeavesAndTheShortestTheRest) {
+  Rig rig(4, 7, 100);
   rig.add(1, 9);
-  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+2", "prefill 0+4"));
-  EXPECT_THAT(rig.step(), ElementsAre("decode 2", "prefill 4+5"));
-  EXPECT_THAT(rig.step(), ElementsAre("decode 3", "prefill 9+1", "prefill 0+1"));
-  EXPECT_THAT(rig.step(), ElementsAre("decode 4", "decode 10", "decode 1"));
+  rig.step();
+  rig.add(20, 9);
+  rig.add(8, 9);
+  rig.add(2, 9);
+  EXPECT_THAT(rig.step(), ElementsAre("decode 1", "prefill 0+3", "prefill 0+1", "prefill 0+2"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 2", "decode 2", "prefill 3+3", "prefill 1+2"));
+}
+
+TEST(Scheduler, AStepShrinksAsTheContextGrowsAndMostWhileOthersDecode) {
+  const auto tokens = [](int position, bool others_decode) {
+    const Reading reading{.position = position, .remaining = 1 << 20, .row_limit = 1 << 20};
+    return share_budget({.tokens = 800, .doubling_context = 1000, .others_decode = others_decode}, {&reading, 1})[0];
+  };
+  EXPECT_EQ(tokens(1000, true), 800);
+  EXPECT_EQ(tokens(4000, true), 200);
+  EXPECT_EQ(tokens(900'000, true), 100);
+  EXPECT_EQ(tokens(8000, false), 800);
+  EXPECT_EQ(tokens(32'000, false), 200);
+}
+
+TEST(Scheduler, AHigherPriorityGoesFirstAndTakesTheSeatOfALowerOne) {
+  Rig rig(2, 100, 100);
+  rig.add(1, 9, 5);
+  rig.add(2, 9);
+  rig.add(3, 9);
+  EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+2", "prefill 0+3"));
+  rig.add(4, 1, -1);
+  EXPECT_THAT(rig.plan(), IsEmpty());
+  rig.land();
+  EXPECT_THAT(rig.step(), ElementsAre("decode 2", "prefill 0+4"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 3", "prefill 0+4"));
+  EXPECT_EQ(rig.scheduler.preemptions(), 1);
 }
 
 TEST(Scheduler, RunsAsManyAsLanesAndPagesAllow) {
@@ -100,14 +129,16 @@ TEST(Scheduler, RunsAsManyAsLanesAndPagesAllow) {
   }
 }
 
-TEST(Scheduler, ASmallSequenceDoesNotOvertakeALargeOne) {
-  Rig rig(4, 100, 5);
-  rig.add(1, 2);
-  rig.add(12, 1);
-  rig.add(1, 1);
-  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+1"));
-  EXPECT_THAT(rig.step(), ElementsAre("decode 1"));
-  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+12"));
+TEST(Scheduler, SmallSequencesOvertakeALargeOneButLeaveItRoom) {
+  for (const auto& [large, overtakers] : {std::pair{100, 2}, {112, 1}, {120, 0}}) {
+    Rig rig(8, 1000, 32);
+    rig.add(40, 2);
+    rig.add(large, 1);
+    for (int count = 0; count < 4; ++count) rig.add(1, 3);
+    EXPECT_EQ(std::ssize(rig.step()), 1 + overtakers);
+    rig.step();
+    EXPECT_THAT(rig.step(), testing::Contains(fmt::format("prefill 0+{}", large)));
+  }
 }
 
 TEST(Scheduler, PreemptsTheYoungestOnceNoStepIsInFlightAndRecomputesIt) {
@@ -151,28 +182,22 @@ TEST(Scheduler, ASeatIsHeldUntilItsLastStepLands) {
 
 constexpr ChunkLayout kChunksOfThreePages{.tokens = 6, .page_tokens = 2};
 
-TEST(Scheduler, APrefillThatStopsAtTheEdgeOfAnAttentionChunkEndsTheStep) {
+TEST(Scheduler, ARowStopsAtTheEdgeOfAnAttentionChunk) {
   Rig rig(4, 100, 100, kChunksOfThreePages);
   rig.add(6, 9);
   rig.add(13, 9);
-  rig.add(1, 9);
   EXPECT_THAT(rig.step(), ElementsAre("prefill 0+6", "prefill 0+6"));
   EXPECT_THAT(rig.step(), ElementsAre("decode 6", "prefill 6+6"));
-  EXPECT_THAT(rig.step(), ElementsAre("decode 7", "prefill 12+1", "prefill 0+1"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 7", "prefill 12+1"));
 }
 
-TEST(Scheduler, AChunksSparePagesAreFreeOnceItsLastStepLands) {
+TEST(Scheduler, AChunksSparePagesAreFreeOnceTheNextBegins) {
   Rig rig(4, 100, 1 + 2 + 3 + 1, kChunksOfThreePages);
   rig.add(5, 3);
   rig.add(1, 1);
-  EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+5"));
-  EXPECT_THAT(rig.plan(), ElementsAre("decode 5"));
-  rig.land();
-  EXPECT_THAT(rig.plan(), ElementsAre("decode 6"));
-  EXPECT_EQ(rig.scheduler.used_pages(), 1 + 2 + 3);
-  rig.land();
-  EXPECT_EQ(rig.scheduler.used_pages(), 1 + 2 + 1);
-  EXPECT_THAT(rig.plan(), ElementsAre("prefill 0+1"));
+  EXPECT_THAT(rig.step(), ElementsAre("prefill 0+5"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 5"));
+  EXPECT_THAT(rig.step(), ElementsAre("decode 6", "prefill 0+1"));
 }
 
 TEST(Scheduler, DraftsTakeTheBudgetThatPrefillLeaves) {
