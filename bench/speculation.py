@@ -6,18 +6,15 @@ One server has drafts and one has none. They take turns, so that a drift of the 
 """
 
 import argparse
-import contextlib
 import json
 import re
 import statistics
-import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import httpx
+from serving import serve
 
 CODE = '''def read_levels(path):
     """Returns the water levels in a file, by day."""
@@ -72,25 +69,6 @@ def workloads(streams: int) -> dict[str, Workload]:
         "write": Workload(themes[::11], 1, 200, 0.8),
         "load": Workload([themes[index % len(themes)] for index in range(streams)], streams, 100, 0.8),
     }
-
-
-@contextlib.contextmanager
-def serve(command: list[str], config: str) -> Iterator[httpx.Client]:
-    with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as sink:
-        server = subprocess.Popen([*command, "--port", "0", "--speculative-config", config], stderr=sink)
-        try:
-            text = ""
-            while not (address := re.search(r"(http://127\.0\.0\.1:\d+)\s", text)):
-                if server.poll() is not None:
-                    raise SystemExit(text + log.read())
-                time.sleep(0.1)
-                text += log.read()
-            limits = httpx.Limits(max_connections=None)
-            with httpx.Client(base_url=address[1], timeout=600, limits=limits, trust_env=False) as client:
-                yield client
-        finally:
-            server.terminate()
-            server.wait()
 
 
 def run(client: httpx.Client, workload: Workload, repeat: int) -> tuple[float, list[str]]:
@@ -152,8 +130,8 @@ def main() -> None:
 
     command = [options.binary, "serve", options.model, "--max-num-seqs", str(options.streams), *options.flags]
     with (
-        serve(command, json.dumps({"method": "none"})) as plain,
-        serve(command, options.speculative_config) as drafting,
+        serve([*command, "--speculative-config", json.dumps({"method": "none"})]) as plain,
+        serve([*command, "--speculative-config", options.speculative_config]) as drafting,
     ):
         for client in (plain, drafting):
             run(client, Workload(["Hello."], 1, 8, 0), repeat=0)

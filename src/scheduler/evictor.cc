@@ -10,8 +10,8 @@ namespace {
 
 using Kind = PrefixNode::Kind;
 
-// What being recent is worth, beside a saving between 0 and 1. It lets the end of a short turn last until the next.
-constexpr double kRecency = 1.0 / 8;
+// What a likely reuse is worth, beside a saving between 0 and 1. It lets the end of a short turn last until the next.
+constexpr double kLikelyReuse = 1.0 / 8;
 
 // Below this saving, recomputing a checkpoint's tokens takes no longer than sending its pages over the bus.
 constexpr double kLeastSpilledSaving = 1.0 / 32;
@@ -37,9 +37,9 @@ void Evictor::unpin(PrefixNode& node) {
   file(node);
 }
 
-void Evictor::touch(PrefixNode& node) {
+void Evictor::touch(PrefixNode& node, Reuse reuse) {
   if (node.kind != Kind::kCheckpoint) return;
-  node.used_at = clock_;
+  node.base_value = std::max(node.base_value, clock_ + (reuse == Reuse::kLikely ? kLikelyReuse : 0));
   node.worth = {value_of(node), ++uses_};
 }
 
@@ -83,9 +83,7 @@ PrefixNode& Evictor::least_worth(PrefixNode::Queue& queue) {
   }
 }
 
-double Evictor::value_of(const PrefixNode& checkpoint) const {
-  return checkpoint.used_at + kRecency + saving_of(checkpoint);
-}
+double Evictor::value_of(const PrefixNode& checkpoint) const { return checkpoint.base_value + saving_of(checkpoint); }
 
 // The tokens that it saves, as a share of those that its pages and theirs would hold as KV.
 double Evictor::saving_of(const PrefixNode& checkpoint) const {
@@ -125,7 +123,7 @@ void Evictor::drop(PrefixNode& node) {
   // Those who came here will now come to the checkpoint before.
   if (node.kind == Kind::kCheckpoint && !can_rewind(layout_)) {
     if (PrefixNode* previous = node.previous_checkpoint())
-      previous->used_at = std::max(previous->used_at, node.used_at);
+      previous->base_value = std::max(previous->base_value, node.base_value);
   }
   PrefixNode& parent = *node.parent;
   if (!node.spilled) --parent.resident_children;

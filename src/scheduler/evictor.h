@@ -14,6 +14,9 @@
 
 namespace headrace {
 
+// Whether a later prompt is expected to branch at a checkpoint, or merely could.
+enum class Reuse : uint8_t { kLikely, kPossible };
+
 class Evictor {
  public:
   Evictor(PageArena& arena, int spill_pages, const CacheLayout& layout);
@@ -25,7 +28,7 @@ class Evictor {
   void unpin(PrefixNode& node);
 
   // Notes the use of a pinned node.
-  void touch(PrefixNode& node);
+  void touch(PrefixNode& node, Reuse reuse);
 
   // Gives these pages of the arena to a pinned node that is new or spilled.
   void house(PrefixNode& node, std::span<const Page> pages);

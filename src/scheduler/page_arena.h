@@ -91,6 +91,10 @@ class PageList {
   std::vector<Page> pages_;
 };
 
+inline int chunk_pages_before(const CacheLayout& layout, int position) {
+  return layout.chunks ? layout.chunks->pages_for(position, 0) : 0;
+}
+
 // The pages that hold one sequence's caches.
 struct Caches {
   explicit Caches(PageArena& arena) : state(arena), kv(arena), chunk(arena) {}

@@ -102,7 +102,7 @@ Hit PrefixCache::claim(const Prefix& prefix, const Match& match) {
       hit.caches.kv.share(node->pages.pages());
     } else {
       share_rest(*node, match.position, hit.caches);
-      evictor_.touch(*node);
+      evictor_.touch(*node, Reuse::kLikely);
       hit.path.pop();
     }
   }
@@ -111,7 +111,7 @@ Hit PrefixCache::claim(const Prefix& prefix, const Match& match) {
 
 void PrefixCache::share_rest(const PrefixNode& node, int position, Caches& caches) const {
   const std::span<const Page> pages = node.pages.pages();
-  const int chunk_pages = layout_.chunks ? layout_.chunks->pages_for(position, 0) : 0;
+  const int chunk_pages = chunk_pages_before(layout_, position);
   caches.state.share(pages.first(layout_.state_pages));
   caches.chunk.share(pages.subspan(layout_.state_pages, chunk_pages));
   caches.kv.share(pages.subspan(layout_.state_pages + chunk_pages));
@@ -130,13 +130,13 @@ void PrefixCache::add_blocks(PrefixPath& path, const Prefix& prefix, int positio
 }
 
 void PrefixCache::add_checkpoint(PrefixPath& path, const Prefix& prefix, int position, PageList pages,
-                                 std::span<const Page> kv) {
+                                 std::span<const Page> kv, Reuse reuse) {
   const int blocks = position / layout_.page_tokens;
   if (position % layout_.page_tokens != 0) pages.share(kv.subspan(blocks, 1));
   PrefixNode& checkpoint = file(*path.nodes_[blocks], prefix, position, Kind::kCheckpoint);
   evictor_.pin(checkpoint);
   if (checkpoint.spilled) evictor_.house(checkpoint, pages.pages());
-  evictor_.touch(checkpoint);
+  evictor_.touch(checkpoint, reuse);
   evictor_.unpin(checkpoint);
 }
 

@@ -78,7 +78,8 @@ class PrefixCache {
   void add_blocks(PrefixPath& path, const Prefix& prefix, int position, PageList& kv);
 
   // Files a checkpoint within or just after the path. `pages` are its state and its chunk pages.
-  void add_checkpoint(PrefixPath& path, const Prefix& prefix, int position, PageList pages, std::span<const Page> kv);
+  void add_checkpoint(PrefixPath& path, const Prefix& prefix, int position, PageList pages, std::span<const Page> kv,
+                      Reuse reuse);
 
   // Forgets all but the blocks that running sequences use.
   void clear() { evictor_.clear(); }

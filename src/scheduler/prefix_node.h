@@ -74,7 +74,7 @@ struct PrefixNode {
   bool spilled = false;  // Then so are all its children.
   int resident_children = 0;
   int pins = 0;
-  double used_at = 0;
+  double base_value = 0;  // Without what it saves.
   Worth worth;
   Queue* queue = nullptr;
   Queue::iterator place;

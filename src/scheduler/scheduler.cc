@@ -64,6 +64,7 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
     row.may_be_last = entry.sequence.fully_planned();
   };
 
+  std::vector<Entry*> decoders;
   std::vector<Entry*> readers;
   std::vector<Reading> readings;
   for (const auto& [rank, entry] : seated_) {
@@ -74,7 +75,7 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
       readings.push_back({rank.priority, sequence.position(), sequence.unread(),
                           sequence.seat()->row_length(sequence.position(), sequence.unread())});
     } else if (std::ssize(flight) < step_tokens_) {
-      add_row(*entry, 1);
+      add_row(*decoders.emplace_back(entry), 1);
     }
   }
 
@@ -84,6 +85,9 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
     if (shares[index] == 0) continue;
     add_row(*readers[index], shares[index]);
     readers[index]->sequence.add_checkpoints(plan.rows.back(), flight.back().record);
+  }
+  for (int index = 0; index < decoding && waiting_.empty(); ++index) {
+    decoders[index]->sequence.add_reply_checkpoint(plan.rows[index], flight[index].record);
   }
 }
 

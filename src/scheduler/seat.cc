@@ -58,8 +58,7 @@ int Seat::row_length(int position, int count) const {
 }
 
 std::span<const Page> Seat::chunk_pages_before(int position) const {
-  const std::optional<ChunkLayout>& chunks = pool_.layout_.chunks;
-  return chunk_pages().first(chunks ? chunks->pages_for(position, 0) : 0);
+  return chunk_pages().first(headrace::chunk_pages_before(pool_.layout_, position));
 }
 
 }  // namespace headrace

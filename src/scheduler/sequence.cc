@@ -4,6 +4,12 @@
 #include <utility>
 
 namespace headrace {
+namespace {
+
+// With the drafts that may come on top, no token of a reply is more than four spacings from a checkpoint.
+constexpr int kSpacingsInReplies = 3;
+
+}  // namespace
 
 Sequence::Sequence(Demand demand, const Commons& commons)
     : commons_(commons),
@@ -31,6 +37,7 @@ void Sequence::sit(const Match& match) {
     scored_ = match.position;
   }
   if (!commons_.policy) return;
+  next_reply_checkpoint_ = length() + commons_.policy->spacing;
   checkpoints_ = {*commons_.policy,
                   can_rewind(commons_.seats.layout()),
                   {.length = length(), .start = match.position, .fork = match.fork, .boundaries = boundaries_}};
@@ -44,7 +51,7 @@ void Sequence::leave_seat(bool stopped) {
       sound_ > std::max(commons_.policy->spacing, last_checkpoint_ + (rewinds ? 0 : 2 * commons_.policy->spacing))) {
     PageList pages(commons_.seats.arena(), Hold::kInUse, seat_->state());
     pages.share(seat_->chunk_pages_before(sound_));
-    add_checkpoint(sound_, std::move(pages));
+    file_checkpoint(sound_, std::move(pages), Reuse::kLikely);
   }
   checkpoints_ = {};
   path_.reset();
@@ -100,16 +107,33 @@ void Sequence::score(Row& row, int first, int end) const {
   row.top_scored_logprobs = prompt_logprobs_.value_or(0);
 }
 
-// A row that does not draw scores its last token, which shows whether its values are finite.
-void Sequence::add_checkpoints(Row& row, RowRecord& record) {
+// Returns null if the pages are not available.
+RowRecord::Checkpoint* Sequence::reserve_checkpoint(int position, RowRecord& record) {
   PageArena& arena = commons_.seats.arena();
   const int state_pages = commons_.seats.layout().state_pages;
+  if (arena.available_pages() < state_pages) return nullptr;
+  RowRecord::Checkpoint& checkpoint = record.checkpoints.emplace_back(RowRecord::Checkpoint{position, PageList(arena)});
+  checkpoint.pages.grow_to(state_pages);
+  checkpoint.pages.share(seat_->chunk_pages_before(position));
+  return &checkpoint;
+}
+
+void Sequence::add_reply_checkpoint(const Row& row, RowRecord& record) {
+  if (!commons_.policy || row.position < next_reply_checkpoint_ || can_rewind(commons_.seats.layout())) return;
+  const RowRecord::Checkpoint* checkpoint = reserve_checkpoint(row.position, record);
+  if (checkpoint == nullptr) return;
+  for (size_t index = 0; index < row.read_state.size(); ++index) {
+    commons_.seats.arena().queue_copy(row.read_state[index], checkpoint->pages.pages()[index]);
+  }
+  next_reply_checkpoint_ = row.position + kSpacingsInReplies * commons_.policy->spacing;
+}
+
+// A row that does not draw scores its last token, which shows whether its values are finite.
+void Sequence::add_checkpoints(Row& row, RowRecord& record) {
   for (const int position : checkpoints_.of_row(row.position, position_)) {
-    if (arena.available_pages() < state_pages) break;
-    PageList& pages = record.checkpoints.emplace_back(RowRecord::Checkpoint{position, PageList(arena)}).pages;
-    pages.grow_to(state_pages);
-    pages.share(seat_->chunk_pages_before(position));
-    if (state_pages > 0) record.snapshots.push_back({position, pages.pages().first(state_pages)});
+    const RowRecord::Checkpoint* checkpoint = reserve_checkpoint(position, record);
+    if (checkpoint == nullptr || row.write_state.empty()) continue;
+    record.snapshots.push_back({position, checkpoint->pages.pages().first(row.write_state.size())});
   }
   row.snapshots = record.snapshots;
   if (record.checkpoints.empty() || row.draws) return;
@@ -156,14 +180,22 @@ void Sequence::land(RowRecord& record, std::span<const ScoredToken> scored, std:
   overflowed_ |=
       !std::ranges::all_of(scored, &ScoredToken::finite) || !std::ranges::all_of(drawn, &ScoredToken::finite);
   if (overflowed_ || !(record.draws || !record.checkpoints.empty())) return;
-  sound_ = record.draws ? length() - 1 : std::min(record.end, length() - 1);
-  for (auto& [position, pages] : record.checkpoints) add_checkpoint(position, std::move(pages));
+  const int start = std::exchange(sound_, record.draws ? length() - 1 : std::min(record.end, length() - 1));
+  for (auto& [position, pages] : record.checkpoints) {
+    if (record.phase == Phase::kPrefill) {
+      file_checkpoint(position, std::move(pages), Reuse::kLikely);
+    } else {
+      file_checkpoint(start, std::move(pages), Reuse::kPossible);
+    }
+  }
 }
 
-void Sequence::add_checkpoint(int position, PageList pages) {
+void Sequence::file_checkpoint(int position, PageList pages, Reuse reuse) {
+  const CacheLayout& layout = commons_.seats.layout();
+  pages.truncate(layout.state_pages + chunk_pages_before(layout, position));
   commons_.cache.add_blocks(*path_, known_prefix(), position, seat_->kv());
-  commons_.cache.add_checkpoint(*path_, known_prefix(), position, std::move(pages), seat_->kv_pages());
-  last_checkpoint_ = position;
+  commons_.cache.add_checkpoint(*path_, known_prefix(), position, std::move(pages), seat_->kv_pages(), reuse);
+  if (reuse == Reuse::kLikely) last_checkpoint_ = position;
 }
 
 }  // namespace headrace

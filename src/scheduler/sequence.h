@@ -46,8 +46,8 @@ struct Commons {
 // What a sequence needs to know of a row when it lands.
 struct RowRecord {
   struct Checkpoint {
-    int position;
-    PageList pages;  // The state that the row writes for it, and the chunk pages.
+    int position;    // For a decoding row, the most that it can be.
+    PageList pages;  // Its state, and the chunk pages.
   };
 
   Phase phase = Phase::kPrefill;
@@ -111,6 +111,10 @@ class Sequence {
   // Adds checkpoints to the row that was planned last, as far as pages are available.
   void add_checkpoints(Row& row, RowRecord& record);
 
+  // Now and then copies the state from before a decoding row, likewise. A client may send a reply back cut short, or
+  // spelled in other tokens from some place on.
+  void add_reply_checkpoint(const Row& row, RowRecord& record);
+
   // Adds at most `budget` drafts and a proposal to that row, likewise.
   void grant(Row& row, const DraftWish& wish, int budget, int max_model_len);
 
@@ -126,7 +130,8 @@ class Sequence {
   void score(Row& row, int first, int end) const;
   void add_drafts(Row& row, const DraftWish& wish, int budget);
   void add_proposal(Row& row, const DraftWish& wish, int max_model_len);
-  void add_checkpoint(int position, PageList pages);
+  RowRecord::Checkpoint* reserve_checkpoint(int position, RowRecord& record);
+  void file_checkpoint(int position, PageList pages, Reuse reuse);
 
   const Commons& commons_;
   std::vector<Token> tokens_;
@@ -148,7 +153,8 @@ class Sequence {
 
   std::optional<PrefixPath> path_;
   CheckpointPlan checkpoints_;
-  int last_checkpoint_ = 0;
+  int last_checkpoint_ = 0;  // Of those whose reuse is likely.
+  int next_reply_checkpoint_ = 0;
   int sound_ = 0;  // The positions that are known to be finite.
   bool overflowed_ = false;
 };

@@ -28,6 +28,7 @@ class Trace:
     prompt_length: int
     logprobs: dict[tuple[int, int], float]  # By position and token.
     echoed: bool
+    cached_tokens: int = 0  # Of its whole request.
 
     def phase(self, position):
         """Without an echo, prefill gives one position, which is too few for an RMS of its own."""
@@ -65,6 +66,8 @@ def trace(server, prompts, max_tokens, echo=True, **sampling):
     choices = sorted(reply["choices"], key=lambda choice: choice["index"])
     traces = [_read(prompt, choice["logprobs"], echo) for prompt, choice in zip(prompts, choices, strict=True)]
     assert [len(trace.tokens) for trace in traces] == [len(prompt) + max_tokens for prompt in prompts]
+    for one in traces:
+        one.cached_tokens = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     return traces
 
 

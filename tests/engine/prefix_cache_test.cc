@@ -80,6 +80,18 @@ TEST(PrefixCache, ATurnGoesOnFromTheEndOfTheReplyHoweverItEnded) {
   }
 }
 
+TEST(PrefixCache, AReplyThatComesBackChangedIsReusedUpToNearTheChange) {
+  for (const Pool& pool : {kHybrid, chunked(kHybrid)}) {
+    for (int kept = 20; kept < 60; ++kept) {
+      Rig rig(pool, kept % 2 == 0 ? std::nullopt : std::optional(Script{.seed = kept}));
+      const Generation generation = make_generation(9, 60);
+      cached_tokens(rig, generation);
+      const int drafts = kept % 2 == 0 ? 0 : 2 * kMaxDrafts;
+      EXPECT_LE(kept - cached_tokens(rig, branch(with_reply(generation), kept, 5, 0)), 3 * kSpacing + drafts);
+    }
+  }
+}
+
 TEST(PrefixCache, AnEditedMessageGoesOnFromItsBoundary) {
   Rig rig(kHybrid);
   Generation generation = make_generation(70, 2);
