@@ -1,14 +1,13 @@
 """The prefix cache changes nothing but speed, and a turn of a conversation recomputes next to nothing."""
 
 import json
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from agreement import disagreements, page_tokens, random_prompts, serve, trace
 from api import CHAT, COMPLETIONS, FLAGS, refusal, wait_until, wait_until_idle
-from checkpoints import CHAT_TEMPLATE, CORPUS
+from checkpoints import CHAT_TEMPLATE, CORPUS, SPECIAL_TOKENS
 from configs import TOKENIZER_SIZE
 from drafters import DRAFTERS, TARGETS, write_pair
 from layout import Role, tensors_of
@@ -27,6 +26,12 @@ RUNS = [(name, "none") for name in PLAIN] + [("kimi_linear", "suffix")] + [(name
 SETUPS = [("cpu", "fp32"), pytest.param("cuda", "bf16", marks=pytest.mark.cuda)]
 
 
+def plain_prompts(lengths, seed):
+    """Without control tokens, at which the cache would put its checkpoints."""
+    first = len(SPECIAL_TOKENS)
+    return [[first + token for token in prompt] for prompt in random_prompts(lengths, TOKENIZER_SIZE - first, seed)]
+
+
 def run(server, prompt, max_tokens=4, echo=False):
     """The bias makes replies repeat themselves, which gives drafts."""
     return trace(server, [prompt], max_tokens, echo, logit_bias={"3": 12, "4": 10})[0]
@@ -36,7 +41,7 @@ def fill(server, workloads):
     """Leaves checkpoints on both sides of the edges of pages, of attention chunks and of the delta rule's chunks."""
     edges = {128, max(page_tokens(server), 192)}
     lengths = [edge + offset + MARGIN for edge in sorted(edges) for offset in (-1, 0, 1)]
-    for number, prompt in enumerate(random_prompts(lengths, TOKENIZER_SIZE, seed=1)):
+    for number, prompt in enumerate(plain_prompts(lengths, seed=1)):
         cold = run(server, prompt, REPLY, echo=number % 2 == 0)
         warm = run(server, prompt, echo=cold.echoed)
         turn = run(server, cold.tokens + prompt[:number])
@@ -53,7 +58,7 @@ def fork(server, prompts):
     traces = []
     for prompt in prompts:
         common = prompt[: -MARGIN - 31]
-        branches = [common + rest for rest in random_prompts([30, 1, 70], TOKENIZER_SIZE, seed=len(prompt))]
+        branches = [common + rest for rest in plain_prompts([30, 1, 70], seed=len(prompt))]
         traces += trace(server, branches, 4, echo=False, cache_salt="forks")
         assert traces[-1].cached_tokens >= 2 * (len(common) - MARGIN)
     return traces
@@ -92,6 +97,11 @@ def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def common_length(first, second):
+    differences = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))
+
+
 def words(generator, count):
     return " ".join(generator.choices(CORPUS.split(), k=count))
 
@@ -123,7 +133,7 @@ def test_a_turn_recomputes_at_most_64_tokens(tiny_checkpoint, tmp_path, name, te
                 reply = (
                     server.complete(prompt, **options, **stop) if by_ids else server.chat(messages, **options, **stop)
                 )
-                assert len(os.path.commonprefix([prompt, known])) - cached(reply) <= 64
+                assert common_length(prompt, known) - cached(reply) <= 64
                 known = prompt + reply["choices"][0]["token_ids"]
                 kept = reply["choices"][0]["token_ids"][: 100 if turn % 3 == 2 else -3 if stop else None]
                 messages.append({"role": "assistant", "content": server.post("/detokenize", tokens=kept)["prompt"]})
@@ -137,14 +147,14 @@ def server(tiny_checkpoint):
 
 
 def test_choices_read_their_prompt_once(server):
-    (prompt,) = random_prompts([300], TOKENIZER_SIZE, seed=3)
+    (prompt,) = plain_prompts([300], seed=3)
     before = server.metric("vllm:prefix_cache_hits_total")
     assert cached(server.complete(prompt, n=5, max_tokens=2)) == 0
     assert server.metric("vllm:prefix_cache_hits_total") - before == 4 * (300 - MARGIN)
 
 
 def test_salts_keep_tenants_apart_and_a_reset_forgets_all(server):
-    (prompt,) = random_prompts([100], TOKENIZER_SIZE, seed=4)
+    (prompt,) = plain_prompts([100], seed=4)
     salts = [None, "a", "b", "a", None]
     assert [cached(server.complete(prompt, max_tokens=1, cache_salt=salt)) for salt in salts] == [0, 0, 0, 83, 83]
     assert cached(server.stream(COMPLETIONS, prompt=prompt, stream_options={"include_usage": True})[-1]) == 83
@@ -156,7 +166,7 @@ def test_salts_keep_tenants_apart_and_a_reset_forgets_all(server):
 
 
 def test_an_urgent_request_takes_a_seat_and_changes_no_other_reply(server):
-    long = {"prompt": [[5], [6]], "max_tokens": 1000, "ignore_eos": True, "seed": 1, "return_token_ids": True}
+    long = {"prompt": [[5], [6]], "max_tokens": 300, "ignore_eos": True, "seed": 1, "return_token_ids": True}
     with ThreadPoolExecutor(1) as pool:
         before = server.metric("vllm:num_preemptions_total")
         interrupted = pool.submit(server.complete, **long)
