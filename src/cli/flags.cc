@@ -53,6 +53,7 @@ Flags::Flags(const std::string& program, const std::string& description, const s
     : state_(std::make_unique<State>(State{.app = std::make_shared<CLI::App>(description, program)})) {
   state_->app->set_version_flag("--version", version);
   state_->app->require_subcommand(0, 1);
+  state_->app->get_formatter()->enable_default_flag_values(false);
 }
 
 Flags::Flags(std::unique_ptr<State> state) : state_(std::move(state)) {}

@@ -68,3 +68,11 @@ def test_gauges_follow_a_request_until_it_is_left(server):
     wait_until_idle(server)
     ended = endings(server)
     assert ended["abort"] == 200 - ended["length"] > 100
+
+
+def test_the_prefix_cache(server):
+    usages = [server.complete([5] * 300 + [token], max_tokens=1)["usage"] for token in (6, 7, 8)]
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert server.metric("vllm:prompt_tokens_cached_total") == cached > 0
+    for name in ("prefix_cache", "gpu_prefix_cache"):
+        assert (server.metric(f"vllm:{name}_hits_total"), server.metric(f"vllm:{name}_queries_total")) == (cached, 903)
