@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <ctime>
 #include <deque>
@@ -67,7 +68,7 @@ void measure(int streams, int prompt_tokens, bool drafts) {
   while (!pipeline.idle()) {
     const int64_t decode_steps = pipeline.stats().decode_steps;
     const std::clock_t start = std::clock();
-    pipeline.launch_steps();
+    launch_together(std::array{&pipeline});
     pipeline.collect_step();
     const double elapsed = 1e6 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
     longest = std::max(longest, elapsed);

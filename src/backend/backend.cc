@@ -8,6 +8,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/plugin.h"
 #include "core/error.h"
+#include "core/installation.h"
 
 namespace headrace {
 namespace {
@@ -16,8 +17,7 @@ SetupError unavailable(std::string_view why) { return SetupError(fmt::format("No
 
 // It stays loaded for the life of the process.
 const BackendPlugin& load_cuda_plugin() {
-  const auto path =
-      std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() / "lib/libheadrace_cuda.so";
+  const std::filesystem::path path = installed_file("lib/libheadrace_cuda.so");
   if (!std::filesystem::exists(path)) {
     throw unavailable(fmt::format("this build has no CUDA back end ({} is missing; building it takes the CUDA toolkit)",
                                   path.string()));

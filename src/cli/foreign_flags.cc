@@ -105,49 +105,43 @@ struct Missing {
   std::array<std::string_view, 2> harmless = {};  // The values that ask for nothing.
 };
 
-constexpr std::string_view kOneGpu = "a model runs on one GPU";
-constexpr std::string_view kOneMachine = "a server runs on one machine";
+constexpr std::string_view kOwnLaunch = "start the ranks of all hosts with one mpirun or srun";
 constexpr std::string_view kNoTls = "there is no TLS, so put a proxy before the server";
 
 constexpr Missing kMissingSwitches[] = {
-    {"--data-parallel-hybrid-lb", kOneMachine},
-    {"--enable-attention-dp", kOneGpu},
+    {"--data-parallel-hybrid-lb", kOwnLaunch},
     {"--enable-eplb", "experts are not rebalanced"},
-    {"--enable-expert-parallel", kOneGpu},
     {"--enable-log-outputs", "the log never holds a prompt or a reply"},
     {"--enable-lora", "there are no adapters"},
     {"--enable-sleep-mode", "there is no sleep mode"},
-    {"--headless", kOneMachine},
+    {"--headless", kOwnLaunch},
 };
 
 constexpr Missing kMissingValues[] = {
     {"--cpu-offload-gb", "weights stay on the device", {"0"}},
-    {"--data-parallel-address", kOneMachine},
-    {"--data-parallel-rank", kOneMachine},
-    {"--data-parallel-rpc-port", kOneMachine},
-    {"--data-parallel-size", kOneGpu, {"1"}},
-    {"--data-parallel-size-local", kOneMachine, {"1"}},
-    {"--data-parallel-start-rank", kOneMachine, {"0"}},
+    {"--data-parallel-address", kOwnLaunch},
+    {"--data-parallel-rank", kOwnLaunch},
+    {"--data-parallel-rpc-port", kOwnLaunch},
+    {"--data-parallel-size-local", kOwnLaunch, {"1"}},
+    {"--data-parallel-start-rank", kOwnLaunch, {"0"}},
     {"--decode-context-parallel-size", "a context is not split over GPUs", {"1"}},
     {"--download-dir", "set HF_HUB_CACHE instead"},
-    {"--ep-size", kOneGpu, {"1"}},
     {"--hf-token", "set HF_TOKEN instead"},
     {"--kv-cache-dtype", "caches have the type of --dtype, so use `auto`", {"auto", "bfloat16"}},
     {"--kv-transfer-config", "caches stay within one server"},
     {"--logprobs-mode", "logprobs are those of the raw distribution", {"raw_logprobs"}},
-    {"--master-addr", kOneMachine},
-    {"--master-port", kOneMachine},
+    {"--master-addr", kOwnLaunch},
+    {"--master-port", kOwnLaunch},
     {"--max-beam-width", "there is no beam search", {"1"}},
     {"--max-logprobs", "a token shows up to 20 alternatives", {"20"}},
     {"--max-num-queued-tokens", "the queue is bounded by --max-num-queued-reqs"},
-    {"--nnodes", kOneMachine, {"1"}},
-    {"--node-rank", kOneMachine, {"0"}},
+    {"--nnodes", kOwnLaunch, {"1"}},
+    {"--node-rank", kOwnLaunch, {"0"}},
     {"--pipeline-parallel-size", "layers are not split into stages", {"1"}},
     {"--prefill-context-parallel-size", "a context is not split over GPUs", {"1"}},
     {"--runner", "models only generate", {"auto", "generate"}},
     {"--ssl-certfile", kNoTls},
     {"--ssl-keyfile", kNoTls},
-    {"--tensor-parallel-size", kOneGpu, {"1"}},
 };
 
 void log_idle(std::string_view flag) { spdlog::info("{} has no effect", flag); }

@@ -14,6 +14,8 @@
 #include "cli/foreign_flags.h"
 #include "cli/model_flags.h"
 #include "cli/serve.h"
+#include "ranks/launcher.h"
+#include "ranks/ranks.h"
 #include "server/server.h"
 
 namespace headrace {
@@ -63,7 +65,11 @@ bool parse(Flags& program, const std::vector<std::string>& typed) {
   }
 }
 
+// Under mpirun or srun all ranks read one command line, and only the first needs to remark on it.
+bool is_later_rank() { return ranks::launched_rank().value_or(ranks::LaunchedRank{}).rank > 0; }
+
 int run(const std::vector<std::string>& typed) {
+  if (typed.size() == 1 && typed.front() == ranks::kFollowCommand) return follow();
   Flags program("headrace", "An inference server for hybrid linear-attention mixture-of-experts models.",
                 HEADRACE_VERSION);
   ServerOptions options;
@@ -76,7 +82,10 @@ int run(const std::vector<std::string>& typed) {
   Flags& bench = program.command("bench", "Measure a model's speed, beside the hardware's limit");
   add_bench_flags(bench, bench_options, options);
 
+  if (is_later_rank()) spdlog::set_level(spdlog::level::warn);
   if (!parse(program, typed)) return EXIT_SUCCESS;
+  if (is_later_rank() && options.ranks.layout.ranks() > 1) return follow();
+  spdlog::set_level(spdlog::level::info);
   if (serve.chosen()) return run_serve(options);
   if (chat.chosen()) return run_chat(options, chat_options);
   if (bench.chosen()) return run_bench(options, bench_options);
@@ -93,7 +102,7 @@ int main(int count, char** values) {
   try {
     return headrace::run({values + 1, values + count});
   } catch (const headrace::UsageError& error) {
-    fmt::print(stderr, "{}\nRun with --help for more information.\n", error.what());
+    if (!headrace::is_later_rank()) fmt::print(stderr, "{}\nRun with --help for more information.\n", error.what());
     return headrace::kUsageError;
   } catch (const std::exception& error) {
     spdlog::error("{}", error.what());

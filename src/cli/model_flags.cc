@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -15,6 +16,7 @@ namespace headrace {
 namespace {
 
 constexpr int kMaxSequences = 4096;
+constexpr int kMaxRanksOnAxis = 1024;
 constexpr double kMaxSpillGibibytes = 1 << 20;
 
 std::string_view variable(const char* name) {
@@ -74,6 +76,34 @@ void add_cache_flags(Flags& flags, ServerOptions& options) {
   });
 }
 
+// trtllm-serve counts all ranks in its tensor size, and then says how attention and the experts use them.
+void add_trtllm_rank_flags(Flags& flags, RankLayout& layout) {
+  flags.toggle("--enable-attention-dp", "", [&layout](bool on) {
+    if (on) layout.data *= std::exchange(layout.tensor, 1);
+  });
+  flags.value("--ep-size", "", "", [&layout](const std::string& text) {
+    const int size = parse_count("--ep-size", text);
+    if (size == 1) return;
+    if (size != layout.ranks()) {
+      throw UsageError(fmt::format("--ep-size {} is not supported: it must be 1 or the number of ranks, which is {}",
+                                   size, layout.ranks()));
+    }
+    layout.split_experts = true;
+  });
+}
+
+void add_rank_flags(Flags& flags, RankOptions& options) {
+  RankLayout& layout = options.layout;
+  flags.count("--tensor-parallel-size", layout.tensor, "-tp: ranks that share each request's heads and widths (1)",
+              kMaxRanksOnAxis);
+  flags.count("--data-parallel-size", layout.data, "-dp: groups of such ranks, each with its own requests (1)",
+              kMaxRanksOnAxis);
+  flags.toggle("--enable-expert-parallel", layout.split_experts, "Give each rank whole experts, not a part of each");
+  add_trtllm_rank_flags(flags, layout);
+  flags.number("--rank-timeout", options.timeout, 1.0, 86400.0,
+               fmt::format("Seconds after which a silent rank counts as lost ({})", options.timeout));
+}
+
 void add_speculation_flag(Flags& flags, SpeculativeConfig& config) {
   flags.value("--speculative-config", "JSON", R"(Drafts, such as {"method": "mtp"})",
               [&config](const std::string& text) {
@@ -99,6 +129,7 @@ void add_model_flags(Flags& flags, ServerOptions& options) {
   add_loading_flags(flags, options);
   add_capacity_flags(flags, options.backend);
   add_cache_flags(flags, options);
+  add_rank_flags(flags, options.ranks);
   add_speculation_flag(flags, options.speculation);
   flags.number<uint64_t>("--seed", options.seed, 0, std::numeric_limits<uint64_t>::max(),
                          "Makes requests without a seed repeat from run to run");

@@ -12,21 +12,17 @@
 #include <thread>
 #include <utility>
 
-#include "engine/pipeline.h"
-#include "engine/speculator.h"
+#include "engine/groups.h"
 
 namespace headrace {
 
 // Other threads leave their wishes in a mailbox, which the engine's thread empties between steps.
 class Engine::Loop {
  public:
-  Loop(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
+  Loop(std::vector<std::unique_ptr<Backend>> backends, const BackendOptions& options, Listener listener,
        const Speculation& speculation, const Scheduling& scheduling)
-      : backend_(std::move(backend)),
-        capacity_(backend_->capacity()),
-        listener_(std::move(listener)),
-        pipeline_(*backend_, options, speculation.max_drafts > 0 ? std::make_unique<Speculator>(speculation) : nullptr,
-                  scheduling.prefix_caching ? std::optional(CachePolicy{}) : std::nullopt, scheduling.doubling_context),
+      : listener_(std::move(listener)),
+        groups_(std::move(backends), options, speculation, scheduling),
         thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
   SequenceId submit(Generation generation) {
@@ -56,7 +52,9 @@ class Engine::Loop {
     return limits.get();
   }
 
-  const Capacity& capacity() const { return capacity_; }
+  // These never change, so any thread may ask.
+  int groups() const { return groups_.size(); }
+  const Capacity& capacity() const { return groups_.capacity(); }
 
   EngineStats stats() const {
     const std::scoped_lock lock(mutex_);
@@ -74,7 +72,7 @@ class Engine::Loop {
     for (bool stopping = false; !stopping || has_work();) {
       stopping = stop.stop_requested();
       Measurements measurements = read_mail(stop);
-      if (stopping) report(pipeline_.abandon());
+      if (stopping) report(groups_.abandon());
       try {
         if (!failure_) advance(measurements);
       } catch (const std::exception& error) {
@@ -82,13 +80,13 @@ class Engine::Loop {
         failure_ = std::current_exception();
       }
       if (failure_) {
-        report(pipeline_.abandon());
+        report(groups_.abandon());
         for (auto& measurement : measurements) measurement.set_exception(failure_);
       }
     }
   }
 
-  bool has_work() const { return !failure_ && !pipeline_.idle(); }
+  bool has_work() const { return !failure_ && !groups_.idle(); }
 
   // Sleeps while there is no work.
   Measurements read_mail(const std::stop_token& stop) {
@@ -96,9 +94,9 @@ class Engine::Loop {
     if (!has_work()) {
       mail_arrived_.wait(lock, stop, [&] { return !submitted_.empty() || !measurements_.empty() || resets_cache_; });
     }
-    for (auto& [id, generation] : submitted_) pipeline_.add(id, std::move(generation));
-    for (const SequenceId id : cancelled_) pipeline_.cancel(id);
-    if (std::exchange(resets_cache_, false)) pipeline_.clear_cache();
+    for (auto& [id, generation] : submitted_) groups_.add(id, std::move(generation));
+    for (const SequenceId id : cancelled_) groups_.cancel(id);
+    if (std::exchange(resets_cache_, false)) groups_.clear_cache();
     submitted_.clear();
     cancelled_.clear();
     update_stats();
@@ -107,12 +105,12 @@ class Engine::Loop {
 
   void advance(Measurements& measurements) {
     for (; !measurements.empty(); measurements.pop_back()) {
-      while (pipeline_.in_flight()) report(pipeline_.collect_step());
-      measurements.back().set_value(backend_->measure_limits());
+      while (groups_.in_flight()) report(groups_.collect_step());
+      measurements.back().set_value(groups_.measure_limits());
     }
-    pipeline_.launch_steps();
+    groups_.launch_steps();
     publish_stats();
-    if (pipeline_.in_flight()) report(pipeline_.collect_step());
+    if (groups_.in_flight()) report(groups_.collect_step());
   }
 
   // The statistics go first, so that whoever has heard of a token finds it counted.
@@ -127,18 +125,16 @@ class Engine::Loop {
   }
 
   void update_stats() {
-    const int64_t earlier_steps = std::exchange(stats_, pipeline_.stats()).steps;
+    const int64_t earlier_steps = std::exchange(stats_, groups_.stats()).steps;
     stats_.failed = failure_ != nullptr;
     if (!busy_since_ || stats_.steps > earlier_steps) busy_since_ = Clock::now();
     if (!has_work()) busy_since_.reset();
   }
 
-  const std::unique_ptr<Backend> backend_;
-  const Capacity capacity_;
   const Listener listener_;
 
   // Only the engine's thread uses these.
-  Pipeline pipeline_;
+  Groups groups_;
   std::exception_ptr failure_;
 
   // The mailbox and the statistics, under the mutex.
@@ -155,16 +151,17 @@ class Engine::Loop {
   std::jthread thread_;  // Last, so that it starts after the rest exists and is joined before the rest is destroyed.
 };
 
-Engine::Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
+Engine::Engine(std::vector<std::unique_ptr<Backend>> backends, const BackendOptions& options, Listener listener,
                const Speculation& speculation, const Scheduling& scheduling)
     : speculation_(speculation),
-      loop_(std::make_unique<Loop>(std::move(backend), options, std::move(listener), speculation, scheduling)) {}
+      loop_(std::make_unique<Loop>(std::move(backends), options, std::move(listener), speculation, scheduling)) {}
 
 Engine::~Engine() = default;
 
 SequenceId Engine::submit(Generation generation) { return loop_->submit(std::move(generation)); }
 void Engine::cancel(SequenceId sequence) { loop_->cancel(sequence); }
 void Engine::reset_prefix_cache() { loop_->reset_prefix_cache(); }
+int Engine::groups() const { return loop_->groups(); }
 const Capacity& Engine::capacity() const { return loop_->capacity(); }
 EngineStats Engine::stats() const { return loop_->stats(); }
 HardwareLimits Engine::measure_limits() { return loop_->measure_limits(); }

@@ -34,6 +34,8 @@ struct Generation {
   int64_t priority = 0;                    // Lower is served first.
   std::string cache_salt;                  // Only sequences with the same salt share cached prefixes.
   std::vector<int> boundaries;             // Where the prompt's messages meet, ascending. Later prompts branch there.
+  std::optional<int> group;                // The data-parallel group to run it, in place of the engine's choice.
+  bool is_further_choice = false;          // It runs in the group of the sequence that was submitted just before it.
 };
 
 enum class FinishReason : uint8_t {
@@ -74,6 +76,7 @@ struct StepSizes {
   int64_t tokens = 0;
 };
 
+// Summed over the groups, but for the steps, the decoding steps and their sums, which are the first group's.
 struct EngineStats {
   int running = 0;
   int waiting = 0;
@@ -88,6 +91,7 @@ struct EngineStats {
   int64_t steps = 0;
   int64_t decode_steps = 0;             // Steps with only decoding rows.
   int64_t decode_distinct_experts = 0;  // StepResult::distinct_experts, summed over those steps.
+  Traffic decode_traffic;               // Likewise.
   StepSizes step_sizes;
   DraftStats drafts;
   double step_seconds = 0;  // How long there has been work and no step has ended. It grows if the device hangs.
@@ -105,8 +109,8 @@ class Engine {
   // Called on the engine's thread, at most once a step, with the progress of all sequences. It must not block.
   using Listener = std::function<void(std::vector<Progress>)>;
 
-  // `options` are those that `backend` was made with.
-  Engine(std::unique_ptr<Backend> backend, const BackendOptions& options, Listener listener,
+  // There is a back end for each data-parallel group. `options` are those that they were made with.
+  Engine(std::vector<std::unique_ptr<Backend>> backends, const BackendOptions& options, Listener listener,
          const Speculation& speculation = {}, const Scheduling& scheduling = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -120,7 +124,8 @@ class Engine {
   // Later sequences find nothing in the prefix cache but what running ones use or leave there.
   void reset_prefix_cache();
 
-  const Capacity& capacity() const;
+  int groups() const;
+  const Capacity& capacity() const;  // Of each group.
   const Speculation& speculation() const { return speculation_; }
   EngineStats stats() const;
 

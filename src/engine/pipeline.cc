@@ -8,12 +8,6 @@
 namespace headrace {
 namespace {
 
-unsigned count_tokens(const Plan& plan) {
-  unsigned tokens = 0;
-  for (const Row& row : plan.rows) tokens += row.token_count();
-  return tokens;
-}
-
 void count_drafts(const Run& run, DraftStats& stats) {
   if (run.verified == 0) return;
   ++stats.rounds;
@@ -63,37 +57,41 @@ void Pipeline::close(SequenceId id, bool stopped) {
   if (policy_) policy_->remove(id);
 }
 
-void Pipeline::launch_steps() {
-  while (scheduler_.steps_in_flight() < Backend::kMaxStepsInFlight) {
-    Plan plan = scheduler_.plan();
-    if (plan.rows.empty()) return;
-    launch(plan);
-  }
-}
-
-void Pipeline::launch(Plan& plan) {
-  for (const Admission& admission : plan.admissions) {
+StepSize Pipeline::plan_step() {
+  plan_ = scheduler_.plan();
+  if (plan_.rows.empty()) return {};
+  for (const Admission& admission : plan_.admissions) {
     Open& open = open_.at(admission.sequence);
     if (!open.admission) open.admission = std::chrono::steady_clock::now();
     backend_.bind(admission.lane, open.sampling, admission.prompt, admission.output);
   }
   if (policy_) {
-    scheduler_.add_drafts(plan, policy_->wish(plan, scheduler_));
-    policy_->launched(plan);
+    scheduler_.add_drafts(plan_, policy_->wish(plan_, scheduler_));
+    policy_->launched(plan_);
   }
-  masker_.mark_rows(plan);
+  masker_.mark_rows(plan_);
   if (const std::vector<PageCopy> copies = scheduler_.take_copies(); !copies.empty()) backend_.copy_pages(copies);
-  backend_.launch(plan.rows);
-  totals_.step_sizes.add(count_tokens(plan));
+  return StepSize::of(plan_.rows);
+}
+
+void Pipeline::launch_step(const StepSize& agreed) {
+  backend_.launch(plan_.rows, agreed);
+  const int tokens = flight_.emplace_back(StepSize::of(plan_.rows).tokens);
+  if (tokens > 0) totals_.step_sizes.add(tokens);
   if (scheduler_.steps_in_flight() == 1) masker_.fill_masks(backend_);
 }
 
 std::vector<Progress> Pipeline::collect_step() {
   const StepResult result = backend_.collect();
+  const bool was_empty = flight_.front() == 0;
+  flight_.pop_front();
   ++totals_.steps;
+  if (was_empty) return {};
   if (scheduler_.landing_step_only_decodes()) {
     ++totals_.decode_steps;
     totals_.decode_distinct_experts += result.distinct_experts;
+    totals_.decode_traffic.collectives += result.traffic.collectives;
+    totals_.decode_traffic.bytes += result.traffic.bytes;
   }
 
   std::vector<RowResult> rows = scheduler_.land(result);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -27,8 +28,9 @@ class Pipeline {
   void cancel(SequenceId id) { close(id, false); }
   void clear_cache() { scheduler_.clear_cache(); }
 
-  // Queues steps until the back end has as many as it takes, or nothing more can be planned.
-  void launch_steps();
+  // Plans the next step, which may have no rows. One that has any must be launched before all else.
+  StepSize plan_step();
+  void launch_step(const StepSize& agreed);
 
   // Waits for the oldest step in flight.
   std::vector<Progress> collect_step();
@@ -36,8 +38,14 @@ class Pipeline {
   // Ends every sequence with kFailed, without a call to the back end.
   std::vector<Progress> abandon();
 
-  bool in_flight() const { return scheduler_.steps_in_flight() > 0; }
-  bool idle() const { return scheduler_.idle(); }
+  bool in_flight() const { return !flight_.empty(); }
+  bool has_room() const { return std::ssize(flight_) < Backend::kMaxStepsInFlight; }
+  bool idle() const { return scheduler_.idle() && !in_flight(); }
+  int sequences() const { return static_cast<int>(open_.size()); }
+  int held_pages() const { return scheduler_.used_pages() + scheduler_.cached_pages(); }
+  int cached_prefix(const Generation& generation) const {
+    return scheduler_.cached_prefix(generation.cache_salt, generation.prompt);
+  }
   EngineStats stats() const;
 
  private:
@@ -48,7 +56,6 @@ class Pipeline {
     std::optional<std::chrono::steady_clock::time_point> admission = {};
   };
 
-  void launch(Plan& plan);
   std::optional<Progress> take(RowResult& row);
   bool stops_lane(const RowResult& row) const;
   void close(SequenceId id, bool stopped);
@@ -59,7 +66,20 @@ class Pipeline {
   std::unique_ptr<DraftPolicy> policy_;
   Masker masker_;
   std::map<SequenceId, Open> open_;
+  Plan plan_;
+  std::deque<int> flight_;  // The tokens of each step in flight. The scheduler knows only of those that have any.
   EngineStats totals_;
 };
+
+// Queues steps until the back ends have as many as they take, or nothing more can be planned. `pipelines` points to
+// that of each group. One that has nothing to run takes an empty step.
+void launch_together(const auto& pipelines) {
+  while (pipelines.front()->has_room()) {
+    StepSize agreed;
+    for (const auto& pipeline : pipelines) agreed.cover(pipeline->plan_step());
+    if (agreed.tokens == 0) return;
+    for (const auto& pipeline : pipelines) pipeline->launch_step(agreed);
+  }
+}
 
 }  // namespace headrace

@@ -48,6 +48,21 @@ std::shared_ptr<const Grammar> compile(const Request& request, const ServedModel
   }
 }
 
+// The choices of a prompt stay together, since they share its caches.
+void place(Job& job, const std::string& header, int groups) {
+  std::optional<int> group;
+  for (int index = 0; index < groups; ++index) {
+    if (header == std::to_string(index)) group = index;
+  }
+  if (!group && !header.empty()) {
+    throw ApiError(400, fmt::format("X-data-parallel-rank must be a number from 0 to {}", groups - 1));
+  }
+  for (size_t choice = 0; choice < job.generations.size(); ++choice) {
+    job.generations[choice].group = group;
+    job.generations[choice].is_further_choice = choice % job.request->choices_per_prompt != 0;
+  }
+}
+
 Job constrained(Job job, const Grammar& grammar) {
   for (Generation& generation : job.generations) generation.constraint = grammar.start();
   return job;
@@ -60,7 +75,7 @@ Api::Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOpti
       engine_(engine),
       http_(http),
       options_(std::move(options)),
-      metrics_(model.names.front(), engine.capacity(), engine.speculation().max_drafts),
+      metrics_(model.names.front(), engine.capacity(), engine.groups(), engine.speculation().max_drafts),
       dispatcher_(engine, http, metrics_, model.tokenizer, options_),
       routes_(make_routes()) {}
 
@@ -163,7 +178,9 @@ Api::Outcome Api::run(const Route& route, HttpRequest& request) const {
     const Field body(parsed.get(), "");
     model_.check_name(body["model"]);
     if (!request.has_own_id && body["request_id"]) request.request_id = read_request_id(body, "");
-    return route.answer(body, request);
+    Outcome outcome = route.answer(body, request);
+    if (Job* job = std::get_if<Job>(&outcome)) place(*job, request.group, engine_.groups());
+    return outcome;
   });
 }
 
@@ -201,7 +218,9 @@ HttpResponse Api::refusal(std::string_view path, int status, const std::string& 
   return ApiError(status, message).response(dialect_of(path));
 }
 
-void Api::on_stop() { dispatcher_.stop(); }
+void Api::on_stop() { dispatcher_.stop(kStoppingMessage); }
+
+void Api::fail(const std::string& cause) { dispatcher_.stop(fmt::format("the server has failed. {}", cause)); }
 
 void Api::deliver(std::vector<Progress> step) { dispatcher_.deliver(std::move(step)); }
 

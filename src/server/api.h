@@ -31,6 +31,9 @@ class Api final : public HttpHandler {
   HttpResponse refusal(std::string_view path, int status, const std::string& message) const override;
   void on_stop() override;
 
+  // Fails every request, open or to come, since the server is about to exit.
+  void fail(const std::string& cause);
+
   // Takes what the engine's listener got.
   void deliver(std::vector<Progress> step);
 

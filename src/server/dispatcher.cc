@@ -23,8 +23,6 @@ constexpr size_t kMostTokensInline = 64;
 constexpr size_t kBytesPerChoice = 4 << 10;  // Its bookkeeping, stop tokens and stop strings' state, at their largest.
 constexpr size_t kBytesPerConstraint = 64 << 10;  // Two masks of the largest vocabulary.
 
-ApiError stopping_error() { return {503, kStoppingMessage}; }
-
 ApiError over_budget_error() { return {503, kOverBudgetMessage}; }
 
 ApiError queue_full_error(size_t open) {
@@ -234,7 +232,7 @@ Dispatcher::Dispatcher(Engine& engine, HttpServer& http, Metrics& metrics, const
     : engine_(engine), http_(http), metrics_(metrics), tokenizer_(tokenizer), options_(options) {}
 
 void Dispatcher::start(Job job, const Exchange& exchange) {
-  if (stopped_) return exchange.respond(stopping_error().response(job.writer->dialect()));
+  if (why_stopped_) return exchange.respond(ApiError(503, *why_stopped_).response(job.writer->dialect()));
   // An empty queue takes a request of any size, which would otherwise be retried for ever.
   if (!recipients_.empty() && recipients_.size() + job.generations.size() > options_.max_open_choices) {
     return exchange.respond(queue_full_error(recipients_.size()).response(job.writer->dialect()));
@@ -255,9 +253,9 @@ void Dispatcher::deliver(std::vector<Progress> step) {
   }
 }
 
-void Dispatcher::stop() {
-  stopped_ = true;
-  for (Reply* reply : std::exchange(replies_, {})) reply->shared_from_this()->fail(stopping_error());
+void Dispatcher::stop(const std::string& reason) {
+  if (!why_stopped_) why_stopped_ = reason;
+  for (Reply* reply : std::exchange(replies_, {})) reply->shared_from_this()->fail({503, reason});
 }
 
 }  // namespace headrace

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <string>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
@@ -34,7 +36,7 @@ class Dispatcher {
   void deliver(std::vector<Progress> step);
 
   // Fails every job, open or to come.
-  void stop();
+  void stop(const std::string& reason);
 
  private:
   class Reply;
@@ -48,7 +50,7 @@ class Dispatcher {
   Metrics& metrics_;
   const Tokenizer* tokenizer_;
   const ServiceOptions& options_;
-  bool stopped_ = false;
+  std::optional<std::string> why_stopped_;
   std::unordered_set<Reply*> replies_;
   std::unordered_map<SequenceId, Recipient> recipients_;  // Of the sequences that are still wanted.
   WorkerPool writers_;

@@ -35,6 +35,7 @@ struct HttpRequest {
   std::string request_id;           // The response carries it.
   bool has_own_id = false;          // If not, it is random.
   std::array<std::string, 2> keys;  // The bearer token, and x-api-key.
+  std::string group;                // X-data-parallel-rank.
   std::string body;
   std::shared_ptr<MemoryBudget::Share> body_share;
 };

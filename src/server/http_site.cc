@@ -41,7 +41,8 @@ HttpRequest read_head(const http::request_header<>& header) {
           .path = std::string(target.substr(0, target.find('?'))),
           .request_id = id.empty() ? random_id() : std::string(id),
           .has_own_id = !id.empty(),
-          .keys = {bearer_token(header[http::field::authorization]), header["X-Api-Key"]}};
+          .keys = {bearer_token(header[http::field::authorization]), header["X-Api-Key"]},
+          .group = header["X-data-parallel-rank"]};
 }
 
 std::string_view fields_for(int status) {

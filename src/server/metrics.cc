@@ -79,6 +79,12 @@ std::vector<prometheus::MetricFamily> with_earlier_names(std::vector<prometheus:
   return families;
 }
 
+Capacity of_all(Capacity capacity, int groups) {
+  capacity.pages *= groups;
+  capacity.spill_pages *= groups;
+  return capacity;
+}
+
 }  // namespace
 
 struct Metrics::Series {
@@ -164,8 +170,8 @@ struct Metrics::Series {
   Histogram& step_tokens = histogram("iteration_tokens_total", "The tokens of a step.", step_buckets());
 };
 
-Metrics::Metrics(const std::string& model_name, const Capacity& capacity, int max_drafts)
-    : series_(std::make_unique<Series>(model_name, capacity, max_drafts)) {}
+Metrics::Metrics(const std::string& model_name, const Capacity& capacity, int groups, int max_drafts)
+    : series_(std::make_unique<Series>(model_name, of_all(capacity, groups), max_drafts)) {}
 
 Metrics::~Metrics() = default;
 

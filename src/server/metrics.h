@@ -22,7 +22,7 @@ class Metrics {
     int max_tokens = 0;
   };
 
-  Metrics(const std::string& model_name, const Capacity& capacity, int max_drafts);
+  Metrics(const std::string& model_name, const Capacity& capacity, int groups, int max_drafts);
   Metrics(const Metrics&) = delete;
   Metrics& operator=(const Metrics&) = delete;
   ~Metrics();

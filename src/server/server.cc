@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "blocks/cost.h"
+#include "blocks/shard.h"
 #include "checkpoint/hub.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -61,6 +62,12 @@ class LoadingProgress {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   int64_t shown_ = 0;
 };
+
+void log_layout(const RankLayout& layout) {
+  if (layout.ranks() == 1) return;
+  spdlog::info("{} ranks run with -tp {} -dp {}{}; each has the memory below", layout.ranks(), layout.tensor,
+               layout.data, layout.split_experts ? " --enable-expert-parallel" : "");
+}
 
 void log_memory(const Capacity& capacity) {
   const CacheLayout& layout = capacity.layout;
@@ -135,44 +142,65 @@ std::vector<Token> end_tokens_of(const Model& model, const Tokenizer* tokenizer)
 
 }  // namespace
 
+ModelSource find_model(const ServerOptions& options, Device device) {
+  const fs::path folder =
+      resolve_model(options.model, {.revision = options.revision, .needs_weights = !options.dummy_weights});
+  return {.folder = folder,
+          .options = {.dtype = options.dtype ? *options.dtype : default_dtype(folder, device),
+                      .quantize_fp8 = options.quantize_fp8,
+                      .dummy_weights = options.dummy_weights,
+                      .drafter = find_drafter(options.speculation, !options.dummy_weights),
+                      .overrides = options.config_overrides},
+          .least_positions = options.allows_longer_context ? options.backend.max_model_len.value_or(0) : 0};
+}
+
 // Each part may use those above it.
 struct Server::Parts {
-  explicit Parts(const ServerOptions& options) : http(options.host, options.port), service(options.service) {
+  explicit Parts(const ServerOptions& options)
+      : http(options.host, options.port), ranks(options.ranks), service(options.service) {
     served.chat_defaults = read_chat_defaults(options.default_template_kwargs);
-    const fs::path folder =
-        resolve_model(options.model, {.revision = options.revision, .needs_weights = !options.dummy_weights});
-    text = start_loading_text(options, folder);
     const Device device = resolve_device(options.device);
-    model = load_model(folder, {.dtype = options.dtype ? *options.dtype : default_dtype(folder, device),
-                                .quantize_fp8 = options.quantize_fp8,
-                                .dummy_weights = options.dummy_weights,
-                                .drafter = find_drafter(options.speculation, !options.dummy_weights),
-                                .overrides = options.config_overrides});
-    if (options.allows_longer_context) {
-      model.max_positions = std::max(model.max_positions, options.backend.max_model_len.value_or(0));
-    }
-    served.defaults = load_generation_defaults(options.uses_generation_config ? std::optional(folder) : std::nullopt,
-                                               options.generation_overrides);
+    const ModelSource source = find_model(options, device);
+    text = start_loading_text(options, source.folder);
+    model = source.load();
+    if (options.ranks.layout.ranks() > 1) model = shard(model, {.layout = options.ranks.layout});
+    served.defaults = load_generation_defaults(
+        options.uses_generation_config ? std::optional(source.folder) : std::nullopt, options.generation_overrides);
     validate_defaults(served);
     // A missing tokenizer has shown by now, and should not wait for the weights to be reported.
     if (text.wait_for(std::chrono::seconds(0)) == std::future_status::ready) text.get();
 
     spdlog::info("Loading {} in {}{}", options.model, model.dtype == DType::kFloat32 ? "float32" : "bfloat16",
                  options.quantize_fp8 ? " with FP8 weights" : "");
-    start_engine(device, options, plan_speculation(options.speculation, model));
+    start_engine(source, device, options, plan_speculation(options.speculation, model));
     describe_model(options);
+    log_layout(options.ranks.layout);
     log_memory(engine->capacity());
     if (!service.step_timeout) service.step_timeout = device == Device::kCpu ? kCpuStepTimeout : kGpuStepTimeout;
     http.start(api.emplace(served, *engine, http, service));
+    ranks.on_failure([this](const std::string& cause) {
+      http.post([this, cause] { api->fail(cause); });
+      stop();
+    });
   }
 
   Parts(const Parts&) = delete;
   Parts& operator=(const Parts&) = delete;
-  ~Parts() { http.stop(); }
+  ~Parts() {
+    ranks.on_failure({});
+    stop();
+  }
 
-  void start_engine(Device device, const ServerOptions& given, const Speculation& speculation) {
+  void stop() {
+    const std::scoped_lock lock(stopping);
+    http.stop();
+  }
+
+  void start_engine(const ModelSource& source, Device device, const ServerOptions& given,
+                    const Speculation& speculation) {
     BackendOptions options = given.backend;
-    if (given.prefix_caching) options.spill_bytes = spill_bytes(given.spill_gibibytes, device, model);
+    if (given.prefix_caching)
+      options.spill_bytes = spill_bytes(given.spill_gibibytes, device, model) / ranks.on_this_host();
     options.max_drafts = speculation.max_drafts;
     options.on_progress = [progress = std::make_shared<LoadingProgress>()](int64_t done, int64_t total) {
       progress->show(done, total);
@@ -180,7 +208,7 @@ struct Server::Parts {
     const auto deliver = [this](std::vector<Progress> step) {
       http.post([this, step = std::move(step)]() mutable { api->deliver(std::move(step)); });
     };
-    engine.emplace(make_backend(device, model, options), options, deliver, speculation,
+    engine.emplace(ranks.load(source, model, device, options), options, deliver, speculation,
                    Scheduling{given.prefix_caching, doubling_context(model)});
   }
 
@@ -204,7 +232,9 @@ struct Server::Parts {
     served.seed = options.seed.value_or(std::uniform_int_distribution<uint64_t>()(random));
   }
 
+  std::mutex stopping;
   HttpServer http;
+  Ranks ranks;
   ServiceOptions service;
   std::shared_future<std::unique_ptr<Text>> text;
   Model model;
@@ -221,7 +251,7 @@ void Server::drain() { parts_->http.drain(); }
 
 int Server::open_requests() const { return parts_->http.open_requests(); }
 
-void Server::stop() { parts_->http.stop(); }
+void Server::stop() { parts_->stop(); }
 
 uint16_t Server::port() const { return parts_->http.port(); }
 

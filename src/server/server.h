@@ -12,6 +12,7 @@
 #include "blocks/model.h"
 #include "core/dtype.h"
 #include "engine/engine.h"
+#include "ranks/ranks.h"
 #include "server/service_options.h"
 #include "server/speculative_config.h"
 #include "text/reply_format.h"
@@ -30,6 +31,7 @@ struct ServerOptions {
   bool uses_generation_config = true;
   std::string generation_overrides = "{}";
   BackendOptions backend;
+  RankOptions ranks;
   SpeculativeConfig speculation;
   bool prefix_caching = true;
   std::optional<double> spill_gibibytes;  // Of host memory for the prefix cache. Without it, what suits the machine.
@@ -49,10 +51,13 @@ struct ServerOptions {
   std::optional<uint64_t> seed;                 // Makes the seeds of unseeded requests repeat from run to run.
 };
 
+// Downloads the model and its drafter, if need be. `device` is not kAuto.
+ModelSource find_model(const ServerOptions& options, Device device);
+
 // Serves on threads of its own, from construction to destruction.
 class Server {
  public:
-  // Takes the port, then loads the model and logs its progress. Throws a SetupError.
+  // Takes the port, then starts the other ranks, loads the model and logs its progress. Throws a SetupError.
   explicit Server(const ServerOptions& options);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -69,7 +74,7 @@ class Server {
   uint16_t port() const;
   std::string address() const;  // HOST:PORT, as a URL has it.
 
-  const Model& model() const;
+  const Model& model() const;  // This rank's shard.
   Engine& engine();
   double step_timeout() const;
 

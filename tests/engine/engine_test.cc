@@ -28,7 +28,7 @@ class EngineTest : public testing::Test {
     const BackendOptions options{.max_num_seqs = 4, .max_num_batched_tokens = 8, .pages = 20};
     auto backend = std::make_unique<FakeBackend>(options, 4, 1);
     backend->before_collect = std::move(before_collect);
-    return engine_.emplace(std::move(backend), options, [this](const std::vector<Progress>& news) {
+    return engine_.emplace(lone_group(std::move(backend)), options, [this](const std::vector<Progress>& news) {
       const std::scoped_lock lock(mutex_);
       transcripts_.record(news);
       heard_.notify_all();

@@ -114,4 +114,10 @@ class FakeBackend : public Backend {
   int64_t tokens_run_ = 0;
 };
 
+inline std::vector<std::unique_ptr<Backend>> lone_group(std::unique_ptr<Backend> backend) {
+  std::vector<std::unique_ptr<Backend>> backends;
+  backends.push_back(std::move(backend));
+  return backends;
+}
+
 }  // namespace headrace

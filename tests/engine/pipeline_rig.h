@@ -54,7 +54,7 @@ class Rig {
   void clear_cache() { pipeline_.clear_cache(); }
 
   void step() {
-    pipeline_.launch_steps();
+    launch_together(std::array{&pipeline_});
     if (pipeline_.idle()) return;
     ASSERT_TRUE(pipeline_.in_flight()) << "work is left waiting";
     transcripts_.record(pipeline_.collect_step());

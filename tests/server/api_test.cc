@@ -35,7 +35,7 @@ constexpr size_t kBudgetBytes = 1 << 20;
 class FakeServer {
  public:
   explicit FakeServer(std::function<void()> before_step = {})
-      : engine(make_device(std::move(before_step)), kOptions,
+      : engine(lone_group(make_device(std::move(before_step))), kOptions,
                [this](const std::vector<Progress>& step) { http.post([this, step] { api_.deliver(step); }); }) {
     http.start(api_);
   }
