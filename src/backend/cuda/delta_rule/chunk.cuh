@@ -9,7 +9,7 @@
 //
 //   prepare   all chunks at once: whatever does not depend on S, the solution of the first line for u included
 //   recur     chunk after chunk: four small matrix products
-//   finish    all chunks at once: the outputs, in the engine with their gated norm
+//   finish    all chunks at once, or behind `recur` if that leaves room: the outputs, in the engine with their norm
 //
 // Decays are only ever multiplied, never divided or summed as logarithms, so no rate overflows or cancels. Queries and
 // keys stay as the convolution left them, and their norms are applied as scales of tokens, which lets `prepare` stream

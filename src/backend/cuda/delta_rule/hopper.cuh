@@ -46,6 +46,19 @@ __device__ inline void bulk_copy(T& to, const T& from, Mbarrier& barrier) {
   bulk_copy(&to, &from, sizeof(T), barrier);
 }
 
+// From shared to global memory, in the background. Those who wrote the source call publish_to_bulk_stores(), and then
+// synchronise with the caller.
+__device__ inline void bulk_store(void* to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void publish_to_bulk_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Until this thread's bulk stores have read their sources.
+__device__ inline void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // The two halves of a barrier over the cluster, which publishes new Mbarriers but no other writes.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

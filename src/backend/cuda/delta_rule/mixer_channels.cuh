@@ -111,28 +111,37 @@ class ChannelMaker {
     }
   }
 
-  // Tokens past the row's end come out as anything. The block must synchronise before it reads the channels.
+  // The block must synchronise before it reads the channels.
   template <int kTokens>
-  __device__ void make(const RowInputs<kTokens>& inputs, Channels<kTokens>& channels) const {
-    // Without branches, so that the waits of the three overlap.
-    float tile[4];
-    project<kTokens>(inputs + kEarlierTokens, tile);
-    const unsigned t = threadIdx.x % kTokens;
-    const float beta = fast_sigmoid(inputs[kEarlierTokens + t].betas[head_ % kRunValues]);
-    convolve(inputs, channels.tokens);
-    channels.tokens[t].beta = beta;
-    make_decays_or_gates(inputs + kEarlierTokens, tile, channels);
+  __device__ void make(const RowInputs<kTokens>& inputs, int count, Channels<kTokens>& channels) const {
+    if (count == 1) return make<1>(inputs, channels.tokens, channels.gates);
+    if (kTokens > 4 && count <= 4) return make<4>(inputs, channels.tokens, channels.gates);
+    make<kTokens>(inputs, channels.tokens, channels.gates);
   }
 
  private:
+  using Gates = float[kHeadSize];
+
   __device__ static unsigned part() { return threadIdx.x / kHeadSize; }
   __device__ static bool is_gate() { return threadIdx.x >= 2 * kHeadSize; }
   __device__ static int vector() { return is_gate() ? HeadInput::kGate : HeadInput::kDecayInput; }
   __device__ static bool convolves() { return threadIdx.x < 2 * kHeadSize + kOwned; }
   __device__ const bf16* up() const { return is_gate() ? args_.gate_up : args_.decay_up; }
 
+  // Tokens past the row's end come out as anything. There is no branch at first, so that the waits overlap.
   template <int kTokens>
-  __device__ void convolve(const RowInputs<kTokens>& inputs, Token (&tokens)[kTokens]) const {
+  __device__ void make(const HeadInput* inputs, Token* tokens, Gates* gates) const {
+    float tile[4];
+    project<kTokens>(inputs + kEarlierTokens, tile);
+    const unsigned t = threadIdx.x % kTokens;
+    const float beta = fast_sigmoid(inputs[kEarlierTokens + t].betas[head_ % kRunValues]);
+    convolve<kTokens>(inputs, tokens);
+    tokens[t].beta = beta;
+    make_decays_or_gates<kTokens>(inputs + kEarlierTokens, tile, tokens, gates);
+  }
+
+  template <int kTokens>
+  __device__ void convolve(const HeadInput* inputs, Token* tokens) const {
     float x[kEarlierTokens + kTokens];
 #pragma unroll
     for (int i = 0; i < kEarlierTokens + kTokens; ++i) x[i] = inputs[i].vectors[part()][convolved_];
@@ -153,8 +162,8 @@ class ChannelMaker {
 
   // A quad has two channels, and its lanes the tokens in turn.
   template <int kTokens>
-  __device__ void make_decays_or_gates(const HeadInput* inputs, const float (&tile)[4],
-                                       Channels<kTokens>& channels) const {
+  __device__ void make_decays_or_gates(const HeadInput* inputs, const float (&tile)[4], Token* tokens,
+                                       Gates* gates) const {
 #pragma unroll
     for (int turn = 0; turn < ceil_div(kTokens, 4); ++turn) {
       const unsigned t = (4 * turn + threadIdx.x % 4) % kTokens;
@@ -170,7 +179,7 @@ class ChannelMaker {
         for (int i = 0; i < 2; ++i) x[i] += constants_[i];
         form_.apply(x);
       }
-      float* made = is_gate() ? channels.gates[t] : channels.tokens[t].parts[kDecay];
+      float* made = is_gate() ? gates[t] : tokens[t].parts[kDecay];
       if (threadIdx.x % 4 < kTokens) *reinterpret_cast<float2*>(made + projected_) = {x[0], x[1]};
     }
   }

@@ -8,7 +8,7 @@ namespace headrace::cuda {
 namespace delta_rule {
 namespace {
 
-// Of a live row. For one token the compiler then makes no loop.
+// Of a live row. Where it can only be one, the compiler then knows.
 template <int kTokens>
 __device__ int count_of(const Row& row) {
   return kTokens == 1 ? 1 : row.token_count;
@@ -79,9 +79,10 @@ __global__ void __maxnreg__(88) decode_single_rows(const __grid_constant__ Delta
   __syncthreads();
 
   // The state may come before the tokens or after them, so different warps wait for each.
+  if (has_state) shared.arrived.wait(0);
+  cluster_arrive();
   if (!has_state) request_tokens<kTokens>(args, row, shared.inputs);
   shared.arrived.wait(0);
-  cluster_arrive();
   if (row.from) row.lag = row.pending_after(shared.ring.position);
   const auto writes = HeadWrites::of(row, page_layout(), head);
   if (has_state) state.replay(shared.ring.records, row.lag);
@@ -89,11 +90,11 @@ __global__ void __maxnreg__(88) decode_single_rows(const __grid_constant__ Delta
   if (has_state) state.store(writes.before, Type::kFloat32);
   wait_for_copies();
   __syncthreads();
-  maker.make(shared.inputs, shared.channels);
+  maker.make(shared.inputs, count, shared.channels);
   __syncthreads();
   cluster_wait();
   if (has_state) {
-    state.advance(shared.channels.tokens, count, mixer_normalizer(), writes.records, [&](int t, float output) {
+    state.advance<kTokens>(shared.channels.tokens, count, mixer_normalizer(), writes.records, [&](int t, float output) {
       send(state.copy_index(), shared.outputs[t][state.own_value()], output, shared.delivered);
     });
   }
@@ -136,6 +137,7 @@ __global__ void __launch_bounds__(RowStream::kThreads, 1)
 
   for (int i = 0; i < source.count(); ++i) {
     const HeadRow& row = source.row(i);
+    const int count = count_of<kTokens>(row);
     wait_for_copies();
     __syncthreads();
     if (i + 1 < source.count() && source.row(i + 1).live) {
@@ -143,18 +145,16 @@ __global__ void __launch_bounds__(RowStream::kThreads, 1)
       copier.request_tokens<kTokens>(source.row(i + 1), shared.inputs[(i + 1) % 2]);
     }
     if (row.live) {
-      maker.make(shared.inputs[i % 2], shared.channels);
+      maker.make(shared.inputs[i % 2], count, shared.channels);
       copier.store_window(row, shared.inputs[i % 2], 0, kHeadSize);
     }
-    source.take(i, state);
+    const auto writes = HeadWrites::of(row, page_layout(), head);
+    source.take(i, state, writes.before);
     if (!row.live) continue;
 
-    const int count = count_of<kTokens>(row);
-    const auto writes = HeadWrites::of(row, page_layout(), head);
-    state.store(writes.before, Type::kFloat32);
     if (threadIdx.x == 0) writes.write_header();
-    state.advance(shared.channels.tokens, count, mixer_normalizer(), writes.records,
-                  [&](int t, float output) { shared.outputs[t][state.own_value()] = output; });
+    state.advance<kTokens>(shared.channels.tokens, count, mixer_normalizer(), writes.records,
+                           [&](int t, float output) { shared.outputs[t][state.own_value()] = output; });
     __syncthreads();
     const int t = warp / 2;
     if (t >= count) continue;
@@ -165,11 +165,13 @@ __global__ void __launch_bounds__(RowStream::kThreads, 1)
                        args.out[row.first_token + t] + head * kHeadSize);
     }
   }
+  source.finish();
 }
 
 template <int kTokens>
 void decode_up_to(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stream) {
-  static_assert(sizeof(StreamShared<kTokens>) <= kMaxSharedBytes);
+  constexpr int kStreamTokens = kTokens == 1 ? 1 : kRingTokens;
+  static_assert(sizeof(StreamShared<kStreamTokens>) <= kMaxSharedBytes);
   if (rows.count * args.heads * Slice::kBlocks <= multiprocessor_count()) {
     launch(decode_single_rows<kTokens>,
            {.grid = Slice::grid(args.heads, rows.count),
@@ -178,10 +180,10 @@ void decode_up_to(const DeltaRuleArgs& args, const Rows& rows, cudaStream_t stre
             .cluster = Slice::kBlocks},
            stream, args, rows);
   } else {
-    launch(decode_row_streams<kTokens>,
+    launch(decode_row_streams<kStreamTokens>,
            {.grid = RowStream::grid(args.heads, rows.count),
             .block = RowStream::kThreads,
-            .shared_bytes = sizeof(StreamShared<kTokens>)},
+            .shared_bytes = sizeof(StreamShared<kStreamTokens>)},
            stream, args, rows);
   }
 }

@@ -309,19 +309,16 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize, kFinishBlocksPerMulti
   if (kLowRankGate) weights.gate_up.load(args.gate_up, blockIdx.x);
   if (threadIdx.x < kHeadSize) weights.norm[threadIdx.x] = args.head_norm.weight[threadIdx.x];
   __syncthreads();
-  wait_for_earlier_kernels();
 
+  // `prepare` has ended, and `recur` reads no window. From the last warp down, since those have the fewest chunks.
   const int warp = blockIdx.y * kFinishWarps + uniform_warp_index();
   const int warps = gridDim.y * kFinishWarps;
-  for (int index = warp; index < plan.chunk_count; index += warps) {
-    const Chunk chunk = plan.chunks[index];
-    if (chunk.count > 0) finish_chunk<kLowRankGate>(args, chunk, weights, plan.record(index, blockIdx.x));
-  }
-  // From the last warp down, since those have the fewest chunks.
   for (int index = warps - 1 - warp; index < plan.row_count; index += warps) {
     const RowPlan& row = plan.rows[index];
     plan.for_each_segment(row, [&](int, int end, const Slot& slot) { store_window(args, row.row, end, slot); });
   }
+  plan.for_each_finished_chunk(
+      [&](const Chunk& chunk, ChunkRecord& record) { finish_chunk<kLowRankGate>(args, chunk, weights, record); });
 }
 
 // Each snapshot needs room for a chunk in the workspace. Rows that have more than this many take several passes.
@@ -335,8 +332,8 @@ void run_pass(const DeltaRuleArgs& args, const Rows& rows, int snapshots, cudaSt
   prepare_chunks<MixerFront>(args, plan, stream);
   recur_over_chunks(plan, page_layout(), stream);
   launch(args.gate_up != nullptr ? finish<true> : finish<false>,
-         {.grid = plan.grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize}, stream,
-         args, plan);
+         {.grid = plan.finish_grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize},
+         stream, args, plan);
 }
 
 int checked_snapshot_count(const Rows& rows, const DeviceRow& row) {

@@ -67,29 +67,33 @@ __device__ inline void add_dot_products(float (&tile)[4], uint4 even_row, uint4 
   mma_bf16(tile, {even_row.z, odd_row.z, even_row.w, odd_row.w}, column.z, column.w);
 }
 
-// The same additions as warp_sum<kLanes>() of each sum, but at every stage a lane hands half of its sums over. Each
-// kLanes / kCount consecutive lanes get one of the totals.
-template <int kLanes, int kCount>
+// The same additions as warp_sum<kLanes>() of each sum, but at every stage a lane hands half of its sums over. The
+// lanes are kStride apart, and each kLanes / kCount of them in a row get one of the totals.
+template <int kLanes, int kStride = 1, int kCount>
 __device__ inline float scatter_sums(const float (&sums)[kCount]) {
-  if constexpr (kCount == 1) {
-    return warp_sum<kLanes>(sums[0]);
+  if constexpr (kLanes == 1) {
+    return sums[0];
+  } else if constexpr (kCount == 1) {
+    return scatter_sums<kLanes / 2, kStride>({sums[0] + __shfl_xor_sync(kAllLanes, sums[0], kLanes / 2 * kStride)});
   } else {
-    const bool upper = (threadIdx.x & kLanes / 2) != 0;
+    const bool upper = (threadIdx.x & kLanes / 2 * kStride) != 0;
     float kept[kCount / 2];
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const float low = sums[i];
       const float high = sums[i + kCount / 2];
-      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kLanes / 2);
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kLanes / 2 * kStride);
     }
-    return scatter_sums<kLanes / 2>(kept);
+    return scatter_sums<kLanes / 2, kStride>(kept);
   }
 }
 
 // From a head's decay inputs, with their bias, to exp(g) in [0, 1]. `Decay` has the three forms.
 class DecayForm {
  public:
-  DecayForm() = default;
+  __device__ DecayForm(const Decay& decay, float log_rate)
+      : is_direct_(decay.log_rate == nullptr), log_rate_(log_rate), lower_bound_(decay.lower_bound) {}
+
   __device__ DecayForm(const float* log_rates, float lower_bound, int head)
       : is_direct_(log_rates == nullptr), log_rate_(is_direct_ ? 0.0F : log_rates[head]), lower_bound_(lower_bound) {}
 
@@ -116,9 +120,9 @@ class DecayForm {
     return fmaxf(x, 0.0F) + (small < 0x1p-8F ? small * (kLog2E - 0.5F * kLog2E * small) : fast_log2(1.0F + small));
   }
 
-  bool is_direct_ = true;
-  float log_rate_ = 0;
-  float lower_bound_ = 0;
+  bool is_direct_;
+  float log_rate_;
+  float lower_bound_;
 };
 
 // What multiplies a key or a query, given the sum of its squares.
@@ -134,6 +138,12 @@ class Normalizer {
   float weight_, offset_;  // Either form without a branch.
   float scale_;
 };
+
+// Writes the header of a ring whose checkpoint now stands at `position`.
+__device__ inline void empty_ring(Ring& ring, int32_t position) {
+  static_assert(offsetof(Ring, readers) == sizeof(position));
+  *reinterpret_cast<int2*>(in_global(&ring)) = {position, 0};
+}
 
 // How the heads of a slot lie.
 struct StateLayout {

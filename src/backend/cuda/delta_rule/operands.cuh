@@ -50,21 +50,22 @@ __device__ inline float widen_beta(const Operation& operation, uint32_t bits) {
   return operation.beta_is_logit ? fast_sigmoid(beta) : beta;
 }
 
-// In two steps, so that the load can be in flight beside others.
-__device__ inline uint32_t load_decay_bias(const Decay& decay, int head, int channel) {
-  const int index = decay.per_channel ? head * kHeadSize + channel : head;
-  uint32_t bits = 0;
-  if (decay.bias != nullptr && decay.bias_type == Type::kFloat32) {
-    bits = static_cast<const uint32_t*>(decay.bias)[index];
+// In two steps, so that the load can be in flight beside others. Each type has its own register, or the load that is
+// skipped would still wait for the other.
+class DecayBias {
+ public:
+  __device__ DecayBias(const Decay& decay, int head, int channel) {
+    const int index = decay.per_channel ? head * kHeadSize + channel : head;
+    const bool is_wide = decay.bias_type == Type::kFloat32;
+    if (decay.bias != nullptr && is_wide) wide_ = static_cast<const float*>(decay.bias)[index];
+    if (decay.bias != nullptr && !is_wide) narrow_ = static_cast<const uint16_t*>(decay.bias)[index];
   }
-  if (decay.bias != nullptr && decay.bias_type != Type::kFloat32) {
-    bits = static_cast<const uint16_t*>(decay.bias)[index];
-  }
-  return bits;
-}
 
-__device__ inline float widen_decay_bias(const Decay& decay, uint32_t bits) {
-  return decay.bias_type == Type::kFloat32 ? __uint_as_float(bits) : unpack(bits, decay.bias_type).x;
-}
+  __device__ float widen(const Decay& decay) const { return wide_ + unpack(narrow_, decay.bias_type).x; }
+
+ private:
+  float wide_ = 0;
+  uint32_t narrow_ = 0;
+};
 
 }  // namespace headrace::cuda::delta_rule

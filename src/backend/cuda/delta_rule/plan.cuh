@@ -30,6 +30,25 @@ struct alignas(16) Chunk {
   __device__ int token(int index) const { return first + min(index, count - 1); }
 };
 
+// How far `recur` has got with one head of a lone row: each half has stored the outputs of the chunks before this one.
+struct alignas(128) Progress {
+  int chunk[2];
+
+  // The caller has synchronised with the threads that stored them.
+  __device__ void publish(int half, int end) {
+    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(chunk + half), "r"(end) : "memory");
+  }
+
+  // By a warp.
+  __device__ void wait_for(int index) const {
+    for (;; __nanosleep(500)) {
+      int end = 0;
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(end) : "l"(chunk + threadIdx.x % 2) : "memory");
+      if (__all_sync(kAllLanes, end > index)) return;
+    }
+  }
+};
+
 // The workspace. Chunks are numbered without a scan: one spare number for each row and each snapshot makes room for the
 // ragged chunk that it ends with.
 struct Plan {
@@ -38,6 +57,7 @@ struct Plan {
   PlannedSnapshot* snapshots;  // Ascending.
   Chunk* chunks;
   ChunkRecord* records;
+  Progress* progress;  // [heads], where `finish` follows `recur` on the multiprocessors that it leaves idle, or null.
 
   HEADRACE_PORTABLE static int chunks_before(int tokens, int rows, int snapshots) {
     return tokens / kChunkTokens + rows + snapshots;
@@ -45,6 +65,8 @@ struct Plan {
 
   static Plan carve(Carver& carver, int heads, int rows, int tokens, int snapshots) {
     const int chunks = chunks_before(tokens, rows, snapshots);
+    Progress* progress = carver.take<Progress>(heads);
+    const bool follows = !carver.measuring() && rows == 1 && 4 * heads <= multiprocessor_count();
     return {heads,
             rows,
             snapshots,
@@ -52,15 +74,37 @@ struct Plan {
             carver.take<RowPlan>(rows),
             carver.take<PlannedSnapshot>(snapshots),
             carver.take<Chunk>(chunks),
-            carver.take<ChunkRecord>(int64_t{chunks} * heads)};
+            carver.take<ChunkRecord>(int64_t{chunks} * heads),
+            follows ? progress : nullptr};
   }
 
   __device__ ChunkRecord& record(int chunk, int head) const { return records[int64_t{chunk} * heads + head]; }
 
   // A grid of (heads, shares) blocks that is resident all at once. Its warps take a head's chunks in turn.
-  dim3 grid(int warps, int blocks_per_multiprocessor) const {
-    const int resident = std::max(1, multiprocessor_count() * blocks_per_multiprocessor / heads);
+  dim3 grid(int warps, int blocks_per_multiprocessor, int busy_multiprocessors = 0) const {
+    const int resident =
+        std::max(1, (multiprocessor_count() - busy_multiprocessors) * blocks_per_multiprocessor / heads);
     return dim3(heads, std::min(resident, ceil_div(chunk_count, warps)));
+  }
+
+  dim3 finish_grid(int warps, int blocks_per_multiprocessor) const {
+    return grid(warps, blocks_per_multiprocessor, progress != nullptr ? 2 * heads : 0);
+  }
+
+  // For such a grid: calls visit(chunk, its record) for the warp's chunks as `recur` finishes them, and waits for it.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_finished_chunk(const Visit& visit) const {
+    if (progress == nullptr) wait_for_earlier_kernels();
+    const int warps = blockDim.x / kWarpSize;
+    for (int index = blockIdx.y * warps + uniform_warp_index(); index < chunk_count; index += gridDim.y * warps) {
+      const Chunk chunk = chunks[index];
+      if (chunk.count > 0) {
+        if (progress != nullptr) progress[blockIdx.x].wait_for(index);
+        visit(chunk, record(index, blockIdx.x));
+      }
+      __syncwarp();
+    }
+    wait_for_earlier_kernels();
   }
 
   // A snapshot ends a chunk. Calls visit(first token, end token, the slot for the state there) for each run of the
@@ -102,6 +146,7 @@ __global__ void __launch_bounds__(kPlanThreads) plan_chunks(const __grid_constan
   wait_for_earlier_kernels();
   let_next_kernel_start();
   for (int chunk = threadIdx.x; chunk < plan.chunk_count; chunk += kPlanThreads) plan.chunks[chunk] = {};
+  if (plan.progress != nullptr && threadIdx.x < plan.heads) plan.progress[threadIdx.x] = {};
   source.list_snapshots(plan);
   __syncthreads();
   for (int row = threadIdx.x; row < plan.row_count; row += kPlanThreads) {

@@ -35,8 +35,7 @@ class PoolFront {
 
   __device__ static void load_weights(const Operation& operation, Weights& weights) {
     if (threadIdx.x >= kHeadSize) return;
-    weights.decay_bias[threadIdx.x] =
-        widen_decay_bias(operation.decay, load_decay_bias(operation.decay, blockIdx.x, threadIdx.x));
+    weights.decay_bias[threadIdx.x] = DecayBias(operation.decay, blockIdx.x, threadIdx.x).widen(operation.decay);
   }
 
   __device__ PoolFront(const Operation& operation, const Plan& /*plan*/, const Weights& weights, Staging& staging)
@@ -136,13 +135,8 @@ __device__ void finish_chunk(const Operation& operation, const Chunk& chunk, Chu
 
 __global__ void __launch_bounds__(kFinishWarps* kWarpSize, kFinishBlocksPerMultiprocessor)
     finish(const __grid_constant__ Operation operation, const __grid_constant__ Plan plan) {
-  wait_for_earlier_kernels();
-  const int warps = gridDim.y * kFinishWarps;
-  for (int index = blockIdx.y * kFinishWarps + uniform_warp_index(); index < plan.chunk_count; index += warps) {
-    const Chunk chunk = plan.chunks[index];
-    if (chunk.count > 0) finish_chunk(operation, chunk, plan.record(index, blockIdx.x));
-    __syncwarp();
-  }
+  plan.for_each_finished_chunk(
+      [&](const Chunk& chunk, ChunkRecord& record) { finish_chunk(operation, chunk, record); });
 }
 
 }  // namespace
@@ -162,7 +156,8 @@ void prefill(const Operation& operation, const Snapshots& snapshots, void* works
          plan);
   prepare_chunks<PoolFront>(operation, plan, stream);
   recur_over_chunks(plan, StateLayout::of(operation.pool), stream);
-  launch(finish, {.grid = plan.grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize},
+  launch(finish,
+         {.grid = plan.finish_grid(kFinishWarps, kFinishBlocksPerMultiprocessor), .block = kFinishWarps * kWarpSize},
          stream, operation, plan);
 }
 

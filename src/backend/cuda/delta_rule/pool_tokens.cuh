@@ -6,46 +6,41 @@
 
 namespace headrace::cuda::delta_rule {
 
-inline constexpr int kBeta = kParts;
-inline constexpr int kInputs = kParts + 1;
-
 // Where one head of one token starts in each array.
 struct TokenSources {
-  const uint16_t* of[kInputs];
+  const uint16_t* parts[kParts];
+  const uint16_t* beta;
 
-  __device__ TokenSources(const Operation& operation, int head, int token) {
+  __device__ TokenSources(const Operation& operation, int head, int token)
+      : beta(Strided::of(operation.beta, head)[token]) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) of[part] = part_of(operation, Part(part), head)[token];
-    of[kBeta] = Strided::of(operation.beta, head)[token];
+    for (int part = 0; part < kParts; ++part) parts[part] = part_of(operation, Part(part), head)[token];
   }
 };
 
-// Each of kHeadSize threads makes one channel of kTokens consecutive tokens.
+// Each of kHeadSize threads makes one channel of kTokens consecutive tokens, and the first few also a token's beta.
 template <int kTokens>
 class TokenMaker {
  public:
   __device__ explicit TokenMaker(const Operation& operation) : operation_(operation) {}
 
-  __device__ void load_weights(int head) {
-    form_ = {operation_.decay.log_rate, operation_.decay.lower_bound, head};
-    bias_ = load_decay_bias(operation_.decay, head, channel());
-  }
-
   // Of `count` tokens from the one that is `skipped` after the sources' on, as far as they fit.
   __device__ void load(const TokenSources& sources, int skipped, int count) {
-    const int64_t strides[kInputs] = {operation_.query.stride, operation_.key.stride, operation_.value.stride,
-                                      operation_.decay.input.stride, operation_.beta.stride};
+    const int64_t strides[kParts] = {operation_.query.stride, operation_.key.stride, operation_.value.stride,
+                                     operation_.decay.input.stride};
 #pragma unroll
-    for (int i = 0; i < kInputs; ++i) {
-      const bool is_vector = i < kDecay || (i == kDecay && operation_.decay.per_channel);
-      const uint16_t* source = in_global(sources.of[i]) + skipped * strides[i] + (is_vector ? channel() : 0);
+    for (int part = 0; part < kParts; ++part) {
+      const bool is_vector = part != kDecay || operation_.decay.per_channel;
+      const uint16_t* source = in_global(sources.parts[part]) + skipped * strides[part] + (is_vector ? channel() : 0);
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t, source += strides[i]) inputs_[t][i] = t < count ? *source : 0;
+      for (int t = 0; t < kTokens; ++t, source += strides[part]) inputs_[t][part] = t < count ? *source : 0;
     }
+    const int t = channel();
+    beta_ = t < min(count, kTokens) ? in_global(sources.beta)[(skipped + t) * operation_.beta.stride] : 0;
   }
 
   // From what was loaded last. Tokens past the count come out as anything.
-  __device__ void make(Token* tokens) const {
+  __device__ void make(const DecayForm& form, DecayBias bias, Token* tokens) const {
     float squares[2 * kTokens];
     float decays[kTokens];
 #pragma unroll
@@ -56,10 +51,11 @@ class TokenMaker {
         tokens[t].parts[part][channel()] = x;
         if (part != kValue) squares[2 * t + part] = __fmul_rn(x, x);
       }
-      decays[t] = unpack(inputs_[t][kDecay], operation_.type).x + widen_decay_bias(operation_.decay, bias_);
-      tokens[t].beta = widen_beta(operation_, inputs_[t][kBeta]);
+      decays[t] = unpack(inputs_[t][kDecay], operation_.type).x + bias.widen(operation_.decay);
     }
-    form_.apply(decays);
+    const float beta = widen_beta(operation_, beta_);
+    if (channel() < kTokens) tokens[channel()].beta = beta;
+    form.apply(decays);
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) tokens[t].parts[kDecay][channel()] = decays[t];
     const unsigned own = channel() % kWarpSize / (kWarpSize / (2 * kTokens));
@@ -71,9 +67,8 @@ class TokenMaker {
 
  private:
   const Operation& operation_;
-  DecayForm form_;
-  uint32_t bias_ = 0;
-  uint32_t inputs_[kTokens][kInputs] = {};
+  uint32_t inputs_[kTokens][kParts] = {};
+  uint32_t beta_ = 0;
 };
 
 }  // namespace headrace::cuda::delta_rule

@@ -17,6 +17,8 @@ constexpr int kDeepStages = 8;
 constexpr int kShallowStages = 4;
 constexpr int kShallowBlocksPerMultiprocessor = 2;
 
+constexpr int kProgressChunks = 32;  // Between two reports, each of which holds up the stream of records.
+
 struct alignas(sizeof(OperandBlock)) Stage {
   Transition transition;
   ValueHalf values;
@@ -95,7 +97,7 @@ __device__ __forceinline__ void store_checkpoint(State& state, const Slot& slot,
       *reinterpret_cast<uint32_t*>(reinterpret_cast<uint16_t*>(stored) + value * kHeadSize + key) = pack_bf16(x, y);
     });
   }
-  if (slot.rings != nullptr && own_half() == 0 && threadIdx.x == 0) slot.rings[head].position = position;
+  if (slot.rings != nullptr && own_half() == 0 && threadIdx.x == 0) empty_ring(slot.rings[head], position);
 }
 
 // Two accumulator tiles side by side are one A fragment.
@@ -224,12 +226,16 @@ __device__ uint4 advance(State& state, Decays& decays, Pipeline<kStages>& pipeli
 template <int kStages>
 __device__ void stream_records(const Plan& plan, const RowPlan& row, Pipeline<kStages> pipeline) {
   const ChunkRecord* record = &plan.record(row.first_chunk, own_head(plan));
-  for (int left = row.chunks; left > 0; --left, record += plan.heads, pipeline.next()) {
+  for (int i = 0; i < row.chunks; ++i, record += plan.heads, pipeline.next()) {
     Stage& stage = pipeline.stage();
     stage.empty.wait(pipeline.parity() ^ 1);
     stage.full.arrive_expecting(sizeof(Transition) + sizeof(ValueHalf));
     bulk_copy(stage.transition, record->transition, stage.full);
     bulk_copy(stage.values, record->values[own_half()], stage.full);
+    // A stage is emptied after the outputs of the chunk before its own have been stored.
+    if (plan.progress != nullptr && i % kProgressChunks == kProgressChunks - 1) {
+      plan.progress[own_head(plan)].publish(own_half(), row.first_chunk + i - kStages);
+    }
   }
 }
 
@@ -252,7 +258,6 @@ template <int kStages>
 __global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallowBlocksPerMultiprocessor)
     recur(const __grid_constant__ Plan plan, StateLayout layout) {
   Stage* stages = &dynamic_shared<Stage>();
-  let_next_kernel_start();
   if (threadIdx.x < kStages) {
     stages[threadIdx.x].full.init(1);
     stages[threadIdx.x].empty.init(kStateWarps);
@@ -261,10 +266,14 @@ __global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallo
   Pipeline<kStages> pipeline(stages);
   __syncthreads();
   wait_for_earlier_kernels();
+  let_next_kernel_start();  // Only now, so that `finish` may read the plan at once.
 
   const RowPlan& row = plan.rows[blockIdx.x / 2 / plan.heads];
   if (uniform_warp_index() == kStateWarps) {
     if (threadIdx.x % kWarpSize == 0) stream_records(plan, row, pipeline);
+    __syncwarp();
+    named_barrier_sync(1, kThreads);
+    if (plan.progress != nullptr) plan.progress[own_head(plan)].publish(own_half(), plan.chunk_count);
     return;
   }
   const int head = own_head(plan);
@@ -277,6 +286,7 @@ __global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallo
     chunk += chunks;
     if (slot) store_checkpoint(state, slot, layout, head, row.row.position + end - row.row.first_token);
   });
+  named_barrier_arrive(1, kThreads);
 }
 
 }  // namespace
@@ -284,10 +294,11 @@ __global__ void __launch_bounds__(kThreads, kStages == kDeepStages ? 1 : kShallo
 void recur_over_chunks(const Plan& plan, StateLayout layout, cudaStream_t stream) {
   const int blocks = 2 * plan.heads * plan.row_count;
   const bool deep = blocks <= multiprocessor_count();
-  launch(
-      deep ? recur<kDeepStages> : recur<kShallowStages>,
-      {.grid = dim3(blocks), .block = kThreads, .shared_bytes = (deep ? kDeepStages : kShallowStages) * sizeof(Stage)},
-      stream, plan, layout);
+  // Taking all shared memory keeps `finish` to the other multiprocessors.
+  const size_t shared_bytes =
+      plan.progress != nullptr ? kMaxSharedBytes : (deep ? kDeepStages : kShallowStages) * sizeof(Stage);
+  launch(deep ? recur<kDeepStages> : recur<kShallowStages>,
+         {.grid = dim3(blocks), .block = kThreads, .shared_bytes = shared_bytes}, stream, plan, layout);
 }
 
 }  // namespace headrace::cuda::delta_rule

@@ -19,20 +19,23 @@ struct alignas(16) Token {
 
 // By one warp. StateTile::advance() writes the rest of the record.
 __device__ inline void record_keys(const Token& token, Record& record) {
-  const auto copy = [lane = threadIdx.x % kWarpSize](const float* from, float* to) {
+  const auto copy = [lane = lane_index()](const float* from, float* to) {
     reinterpret_cast<float4*>(in_global(to))[lane] = reinterpret_cast<const float4*>(from)[lane];
   };
   copy(token.parts[kDecay], record.decay);
   copy(token.parts[kKey], record.key);
 }
 
-// A thread's part of one head's state. Each kLanes threads share kValues consecutive values, and split the keys.
-template <int kValues>
+// A thread's part of one head's state. Each kLanes threads, kStride apart, share kValues consecutive values and split
+// the keys. With a stride of 2 neighbours read the same keys, which halves the load on shared memory, but a state that
+// lies there is read with bank conflicts.
+template <int kValues, int kStride>
 class StateTile {
  public:
   static constexpr int kLanes = 16;
 
-  __device__ explicit StateTile(int first_of_block) : first_(first_of_block + threadIdx.x / kLanes * kValues) {}
+  __device__ explicit StateTile(int first_of_block)
+      : first_(first_of_block + (threadIdx.x / kSpan * kStride + threadIdx.x % kStride) * kValues) {}
 
   // The value whose outputs the thread gets, if it gets any. kLanes / kValues / 2 threads do, numbered by copy_index().
   __device__ int own_value() const { return first_ + lane() / kCopies; }
@@ -54,10 +57,12 @@ class StateTile {
     });
   }
 
-  // Unless `state` is null.
+  // To global memory, unless `state` is null.
   __device__ void store(void* state, Type type) {
-    if (state == nullptr) return;
-    state = in_global(state);
+    if (state != nullptr) write(in_global(state), type);
+  }
+
+  __device__ void write(void* state, Type type) {
     if (type == Type::kFloat32) {
       auto* runs = static_cast<float4*>(state) + first_run();
       return for_each([&](float4 keys, int offset) { runs[offset] = keys; });
@@ -67,7 +72,7 @@ class StateTile {
   }
 
   __device__ void replay(const Record* records, int count) {
-#pragma unroll 1
+#pragma unroll 2
     for (const Record* record = records; record < records + count; ++record) {
       const auto corrections = *reinterpret_cast<const Corrections*>(record->correction + first_);
       decay(Keys::load(record->decay));
@@ -75,50 +80,58 @@ class StateTile {
     }
   }
 
-  // Takes the state through the tokens, and leaves their corrections in `records` unless that is
-  // null. Calls emit(t, the output of own_value()), and after(t) while the state is that after token t.
+  // Takes the state through up to kTokens tokens, and leaves their corrections in `records` unless that is null. Calls
+  // after(t) while the state is that after token t, and in the end emit(t, the output of own_value()).
   //
   // A token's query is summed over the lanes along with the next token's key, so that each waits for only one sum.
-  template <typename Emit, typename After>
+  template <int kTokens, typename Emit, typename After>
   __device__ void advance(const Token* tokens, int count, Normalizer normalizer, Record* records, const Emit& emit,
                           const After& after) {
+    const Token& own = tokens[lane() % kTokens];  // Each lane works out the scales of one token.
+    const float own_key_scale = normalizer.key(own.total_squares(kKey));
+    const float own_query_scale = normalizer.query(own.total_squares(kQuery));
     const bool has_outputs = lane() % kCopies >= kCopies / 2;
     float by_query[kValues] = {};
-    float query_scale = 0;
-#pragma unroll 1
-    for (int t = 0; t < count; ++t) {
+    float results[kTokens + 1] = {};  // Of token t: its correction, or in lanes with outputs the output before it.
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= count) break;
       const auto& parts = tokens[t].parts;
-      const float key_scale = normalizer.key(tokens[t].total_squares(kKey));
+      const float key_scale = kTokens == 1 ? own_key_scale : from_lane(t, own_key_scale);
       const Keys key = Keys::load(parts[kKey]);
       decay(Keys::load(parts[kDecay]));
       float sums[2 * kValues];
 #pragma unroll
       for (int i = 0; i < kValues; ++i) sums[2 * i] = rows_[i].dot(key), sums[2 * i + 1] = by_query[i];
-      const float sum = scatter_sums<kLanes>(sums);
+      const float sum = scatter_sums<kLanes, kStride>(sums);
       const float error = __fmaf_rn(-key_scale, sum, parts[kValue][own_value()]);
       const float correction = __fmul_rn(__fmul_rn(tokens[t].beta, key_scale), error);
       Corrections corrections;
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) corrections.of[i] = __shfl_sync(kAllLanes, correction, i * kCopies, kLanes);
+      for (int i = 0; i < kValues; ++i) corrections.of[i] = from_lane(i * kCopies, correction);
       correct(key, corrections);
       const Keys query = Keys::load(parts[kQuery]);
 #pragma unroll
       for (int i = 0; i < kValues; ++i) by_query[i] = rows_[i].dot(query);
-      if (records != nullptr && lane() % kCopies == 0) in_global(records)[t].correction[own_value()] = correction;
-      if (has_outputs && t > 0) emit(t - 1, query_scale * sum);
-      query_scale = normalizer.query(tokens[t].total_squares(kQuery));
+      results[t] = has_outputs ? sum : correction;
       after(t);
     }
-    const float sum = scatter_sums<kLanes>(by_query);
-    if (has_outputs && count > 0) emit(count - 1, query_scale * sum);
+    const float last = scatter_sums<kLanes, kStride>(by_query);
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      const float query_scale = kTokens == 1 ? own_query_scale : from_lane(t, own_query_scale);
+      if (t < count && has_outputs) emit(t, query_scale * (t + 1 < count && t + 1 < kTokens ? results[t + 1] : last));
+      if (t < count && !has_outputs && records != nullptr) in_global(records)[t].correction[own_value()] = results[t];
+    }
   }
 
-  template <typename Emit>
+  template <int kTokens, typename Emit>
   __device__ void advance(const Token* tokens, int count, Normalizer normalizer, Record* records, const Emit& emit) {
-    advance(tokens, count, normalizer, records, emit, [](int) {});
+    advance<kTokens>(tokens, count, normalizer, records, emit, [](int) {});
   }
 
  private:
+  static constexpr int kSpan = kLanes * kStride;
   static constexpr int kCopies = kLanes / kValues;
   static constexpr int kRuns = kHeadSize / 4 / kLanes;  // Of four keys.
 
@@ -149,7 +162,12 @@ class StateTile {
     }
   };
 
-  __device__ static unsigned lane() { return threadIdx.x % kLanes; }
+  __device__ static unsigned lane() { return threadIdx.x / kStride % kLanes; }
+
+  __device__ static float from_lane(int other, float value) {
+    return __shfl_sync(kAllLanes, value, other * kStride + threadIdx.x % kStride, kSpan);
+  }
+
   __device__ unsigned first_run() const { return first_ * (kHeadSize / 4) + lane(); }
 
   // Calls visit(a run of keys, how many runs after first_run() it lies in memory).
@@ -189,7 +207,7 @@ struct HeadWrites {
   std::byte* before = nullptr;  // Where the state goes before the first token, or after the last.
   std::byte* after = nullptr;
   Record* records = nullptr;
-  int32_t* header = nullptr;
+  Ring* emptied = nullptr;  // It gets a header for this position.
   int32_t position = 0;
 
   __device__ static HeadWrites of(const HeadRow& row, StateLayout layout, int head) {
@@ -197,14 +215,14 @@ struct HeadWrites {
     std::byte* state = layout.state(row.to, head);
     if (row.to.rings == nullptr) return {.after = state};
     Ring& ring = row.to.rings[head];
-    if (!row.defers()) return {.after = state, .header = &ring.position, .position = row.position + row.token_count};
+    if (!row.defers()) return {.after = state, .emptied = &ring, .position = row.position + row.token_count};
     if (!row.folds(row.lag)) return {.records = ring.records + row.lag};
-    return {.before = state, .records = ring.records, .header = &ring.position, .position = row.position};
+    return {.before = state, .records = ring.records, .emptied = &ring, .position = row.position};
   }
 
   // By one thread.
   __device__ void write_header() const {
-    if (header != nullptr) *in_global(header) = position;
+    if (emptied != nullptr) empty_ring(*emptied, position);
   }
 };
 

@@ -259,7 +259,7 @@ TEST_P(DeltaRulePhaseTest, TakesSharedKeysWithEitherGate) {
 }
 
 TEST_P(DeltaRulePhaseTest, OneRowOfManyHeadsMatchesTheReference) {
-  Scenario(GetParam(), {32}, {{GetParam() == Phase::kDecode ? 1 : 600, 2, 2}}).expect_matches();
+  Scenario(GetParam(), {32}, {{GetParam() == Phase::kDecode ? 1 : 1300, 2, 2}}).expect_matches();
 }
 
 TEST_P(DeltaRulePhaseTest, DecaysFromNothingToAThousandPerToken) {
@@ -389,6 +389,11 @@ TEST_F(DeltaRuleTest, PrefillWritesSnapshots) {
                                    {33, kNoState, 6, {{2, 16}, {32, 17}}}};
   Scenario(Phase::kPrefill, {3}, plans).expect_matches();
   Scenario(Phase::kPrefill, {.heads = 6, .key_heads = 2, .low_rank = false}, plans).expect_matches();
+}
+
+// The outputs of a lone row are finished while its recurrence still runs.
+TEST_F(DeltaRuleTest, PrefillWritesSnapshotsOfALoneRow) {
+  Scenario(Phase::kPrefill, {2}, {{3000, 1, 1, {{2, 2}, {1001, 3}, {2999, 4}}}}).expect_matches();
 }
 
 TEST_F(DeltaRuleTest, PrefillTakesMoreSnapshotsThanItsWorkspaceHolds) {

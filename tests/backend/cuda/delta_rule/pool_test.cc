@@ -316,7 +316,7 @@ const Form kForms[] = {
     {.heads = 4, .key_heads = 2, .gate = Gate::kPerHead, .type = Type::kFloat16, .state_type = Type::kBFloat16},
     {.heads = 3, .key_heads = 1, .gate = Gate::kBounded, .state_type = Type::kBFloat16, .rings = true},
     {.heads = 1, .gate = Gate::kGiven, .type = Type::kFloat16},
-    // Too many for a cluster each.
+    // Too many for one wave of slices.
     {.heads = 34, .key_heads = 17, .gate = Gate::kPerHead, .rings = true},
     {.heads = 12, .gate = Gate::kBounded, .type = Type::kFloat16, .state_type = Type::kBFloat16},
 };
@@ -365,7 +365,7 @@ TEST_F(PoolTest, WritesNothingWhenReadOnly) {
 TEST_F(PoolTest, RingEqualsStepByStepDecodingAfterTenThousandRollbacks) {
   constexpr int kSteps = 10'000;
   constexpr int kDistinctTokens = 200;
-  for (const int heads : {2, 70}) {
+  for (const int heads : {2, 70, 200}) {  // Slices on idle and on busy multiprocessors, and streams.
     const Form form{.heads = heads, .rings = true};
     const Tokens tokens(form, kDistinctTokens + kRingTokens);
     const Slots deferred(form, 1);
