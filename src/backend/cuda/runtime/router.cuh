@@ -67,10 +67,24 @@ __device__ inline void keep_best_groups(const ExpertWeights& experts, uint32_t (
   }
 }
 
+// values[index], without moving them from registers to memory.
+template <int kCount>
+__device__ inline uint32_t element_at(const uint32_t* values, int index) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    const uint32_t low = element_at<kCount / 2>(values, index);
+    const uint32_t high = element_at<kCount / 2>(values + kCount / 2, index);
+    uint32_t chosen = 0;
+    asm("slct.u32.s32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(-(index & kCount / 2)));
+    return chosen;
+  }
+}
+
 // Gives lane i < experts.active the expert with the i-th largest key, the first of equal ones, and the other lanes the
 // shared expert. Lane i keeps the largest of the keys[i], so a round looks at one key in each lane.
 template <int kPerLane>
-__device__ inline int take_best(const ExpertWeights& experts, uint32_t (&keys)[kPerLane]) {
+__device__ inline int take_best(const ExpertWeights& experts, const uint32_t (&keys)[kPerLane]) {
   const int lane = lane_index();
   uint32_t run_best = 0;
 #pragma unroll
@@ -80,13 +94,15 @@ __device__ inline int take_best(const ExpertWeights& experts, uint32_t (&keys)[k
   }
 
   int expert = experts.routed;
+  unsigned taken = 0;  // Bit i stands for keys[i].
   uint32_t best = __reduce_max_sync(kAllLanes, run_best);
 #pragma unroll 1
   for (int round = 0; round < experts.active; ++round) {
     const int run = __ffs(__ballot_sync(kAllLanes, run_best == best)) - 1;
-    uint32_t key = keys[run];
+    uint32_t key = element_at<kPerLane>(keys, run);
+    if (taken >> run & 1) key = 0;
     const unsigned winners = __ballot_sync(kAllLanes, key == best);
-    if ((winners & -winners) == 1U << lane) keys[run] = key = 0;
+    if ((winners & -winners) == 1U << lane) key = 0, taken |= 1U << run;
     best = __reduce_max_sync(kAllLanes, lane == run ? key : max(key, run_best));
     const uint32_t rest = __reduce_max_sync(kAllLanes, key);
     if (lane == run) run_best = rest;
@@ -110,7 +126,7 @@ __device__ inline Pick pick_experts(const ExpertWeights& experts, const float* l
     merits[i] = logits[expert];
     biases[i] = by_logit ? 0.0F : experts.selection_bias[expert];
   }
-  uint32_t keys[kPerLane];  // 0 is an expert that is taken or does not exist.
+  uint32_t keys[kPerLane];  // 0 is an expert that may not be picked.
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (!by_logit) merits[i] = sigmoid(merits[i]) + biases[i];

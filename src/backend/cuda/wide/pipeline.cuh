@@ -48,7 +48,7 @@ struct Config {
   static constexpr bool kHalves = kScaled && kTokens > kConsumerTokens;
   static constexpr int kBoxRows = kHalves ? kChannels / 2 : kPartRows;
   static constexpr int kBoxes = kRows / kBoxRows;
-  static constexpr bool kMayPair = !kNibbles && kTokens > kConsumerTokens&& kBoxes % kPairBlocks == 0;
+  static constexpr bool kMayPair = !kNibbles && kBoxes % kPairBlocks == 0 && kTokens > kConsumerTokens;
 
   // What a step has of each row. A slice is kStepBytes of every token.
   static constexpr int kStepColumns = kFormat == WeightFormat::kBFloat16 ? kStepBytes / 2 : kScaleBlock;
@@ -102,8 +102,8 @@ struct Pipeline {
   std::byte weights[C::kStages][C::kRows * C::kWeightBytes];
   std::byte tokens[C::kStages][C::kSlices][C::kTokens * kStepBytes];
   std::byte staging[C::kNibbles ? 1 : C::kConsumerWarps][kWarpTokens * kStepBytes];
-  float4 token_scales[C::kStages]
-                     [C::kScaled ? C::kTokens : 1];  // Of this step and the next three, in every fourth step.
+  // Of this step and the next three, in every fourth step.
+  float4 token_scales[C::kStages][C::kScaled ? C::kTokens : 1];
   // A ring of its own, which is filled four steps at a time. The spare rows put those on different banks.
   alignas(8) std::byte group_scales[C::kGroupScaleSlots][C::kNibbles ? C::kRows + 8 : 1][C::kGroupScaleBytes];
   float weight_scales[C::kStages][C::kParts];

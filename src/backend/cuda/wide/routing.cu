@@ -28,25 +28,12 @@ __device__ const float* add_parts(const Logits& logits, int token, int width) {
   return &sums->x;
 }
 
-// Memory has little to do until the lists are made, and enough tokens are sure to pick the first experts.
-__device__ void prefetch_first_experts(const ExpertWeights& experts, int token, TokenCount tokens) {
-  constexpr int kTokenBytes = 16 << 10;
-  constexpr int kMostTokens = 1024;
-  const Matrix& matrix = experts.mlps.gate_up;
-  const int64_t bytes = code_bytes(matrix.format, int64_t{matrix.groups} * matrix.rows * matrix.cols);
-  const bool is_useful = tokens.padded * experts.active >= experts.routed && !experts.latent;
-  if (!is_useful || token >= kMostTokens || (token + 1) * kTokenBytes > bytes || lane_index() > 0) return;
-  const std::byte* const first = static_cast<const std::byte*>(matrix.data) + token * kTokenBytes;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "n"(kTokenBytes));
-}
-
 // One warp for each token.
 template <int kPerLane>
 __global__ void route_kernel(ExpertWeights experts, Logits logits, Picks picks, int* distinct_experts,
                              TokenCount tokens) {
   const int token = static_cast<int>(blockIdx.x * kTokensPerBlock + threadIdx.x / kWarpSize);
   const int lane = static_cast<int>(threadIdx.x % kWarpSize);
-  prefetch_first_experts(experts, token, tokens);
   if (!begin_token(tokens, token)) return;
 
   const Pick pick = pick_experts<kPerLane>(experts, add_parts(logits, token, experts.router.rows));
