@@ -20,10 +20,10 @@ float likely_work(const Product& product, int tokens) {
   return passes * static_cast<float>(int64_t{matrix.groups} * matrix.rows * matrix.cols * size_of(matrix.format));
 }
 
-// A little more than its share of the work, since the routed experts' tiles fill the end better.
+// More than its share of the work, since the routed experts' tiles fill the end better.
 int blocks_for_shared(const Product& shared, const Product& routed, int tokens) {
   const float work = likely_work(shared, tokens);
-  const float share = std::clamp(1.1F * work / (work + likely_work(routed, tokens)), 0.33F, 0.88F);
+  const float share = std::clamp(1.3F * work / (work + likely_work(routed, tokens)), 0.33F, 0.88F);
   return 2 * static_cast<int>(share * static_cast<float>(multiprocessor_count()) / 2);
 }
 
