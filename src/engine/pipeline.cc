@@ -61,9 +61,12 @@ StepSize Pipeline::plan_step() {
   plan_ = scheduler_.plan();
   if (plan_.rows.empty()) return {};
   for (const Admission& admission : plan_.admissions) {
-    Open& open = open_.at(admission.sequence);
+    backend_.bind(admission.lane, open_.at(admission.sequence).sampling, admission.prompt, admission.output);
+  }
+  for (size_t index = 0; index < plan_.rows.size(); ++index) {
+    if (plan_.rows[index].phase == Phase::kDecode) continue;
+    Open& open = open_.at(plan_.sequences[index]);
     if (!open.admission) open.admission = std::chrono::steady_clock::now();
-    backend_.bind(admission.lane, open.sampling, admission.prompt, admission.output);
   }
   if (policy_) {
     scheduler_.add_drafts(plan_, policy_->wish(plan_, scheduler_));

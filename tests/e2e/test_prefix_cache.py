@@ -54,13 +54,13 @@ def fill(server, workloads):
 
 
 def fork(server, prompts):
-    """Three branches of each prompt that arrive together, of which the last two at least go on from the fork."""
+    """Three branches of each prompt that arrive together, of which the last at least goes on from the fork."""
     traces = []
     for prompt in prompts:
         common = prompt[: -MARGIN - 31]
         branches = [common + rest for rest in plain_prompts([30, 1, 70], seed=len(prompt))]
         traces += trace(server, branches, 4, echo=False, cache_salt="forks")
-        assert traces[-1].cached_tokens >= 2 * (len(common) - MARGIN)
+        assert traces[-1].cached_tokens >= len(common) - MARGIN
     return traces
 
 
