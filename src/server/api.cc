@@ -100,6 +100,7 @@ std::vector<Api::Route> Api::make_routes() {
        .answer =
            [this](Body, Http) {
              engine_.reset_prefix_cache();
+             if (model_.passages) model_.passages->clear();
              return json(R"({"success":true})");
            },
        .reads_body = false},

@@ -118,7 +118,7 @@ Json template_variables(const Field& body, const ServedModel& model, const Conve
 }
 
 std::vector<Token> template_prompt(const Conversation& conversation, const Field& body, const ServedModel& model,
-                                   size_t most_tokens) {
+                                   size_t most_tokens, PassageMemory memory) {
   const TemplateTraits traits = traits_of(model);
   check_thinking(conversation.thinking, traits);
   Json messages = Json::array();
@@ -132,7 +132,8 @@ std::vector<Token> template_prompt(const Conversation& conversation, const Field
                         .add_generation_prompt = conversation.adds_generation_prompt,
                         .continue_final_message = conversation.continues_final_message,
                         .add_special_tokens = AddSpecialTokens{body["add_special_tokens"].flag(false)},
-                        .most_tokens = most_tokens};
+                        .most_tokens = most_tokens,
+                        .memory = memory};
   return model.chat_template->render(input).tokens;
 }
 
@@ -142,9 +143,10 @@ std::vector<Token> encode_conversation(const Field& body, const ServedModel& mod
   return model.encode_with(body["messages"], length, [&](size_t most_tokens) {
     if (const Field own = body["chat_template"]) own.refuse("cannot be set by a request; serve with --chat-template");
     const Conversation conversation(body, model.chat_defaults.get());
+    const PassageMemory memory{model.passages.get(), read_cache_salt(body)};
     return model.chat_template->family() == ChatFamily::kKimiK3
-               ? kimi_k3_prompt(conversation, body, *model.tokenizer, most_tokens)
-               : template_prompt(conversation, body, model, most_tokens);
+               ? kimi_k3_prompt(conversation, body, *model.tokenizer, most_tokens, memory)
+               : template_prompt(conversation, body, model, most_tokens, memory);
   });
 }
 

@@ -42,7 +42,8 @@ class TagWriter {
   };
   using Attributes = std::initializer_list<Attribute>;
 
-  TagWriter(const Tokenizer& tokenizer, size_t most_tokens) : tokenizer_(tokenizer), most_tokens_(most_tokens) {}
+  TagWriter(const Tokenizer& tokenizer, size_t most_tokens, PassageMemory memory)
+      : tokenizer_(tokenizer), most_tokens_(most_tokens), memory_(memory) {}
 
   void open(std::string_view tag, Attributes attributes = {}) {
     add(open_);
@@ -93,7 +94,9 @@ class TagWriter {
 
   void text(std::string_view segment) {
     const size_t room = most_tokens_ - tokens_.size();
-    for (const Token token : tokenizer_.encode_trusting(segment, {}, AddSpecialTokens::kNo, room)) add(token);
+    for (const Token token : tokenizer_.encode_trusting(segment, {}, AddSpecialTokens::kNo, room, {}, memory_)) {
+      add(token);
+    }
   }
 
   void add(Token token) {
@@ -106,6 +109,7 @@ class TagWriter {
 
   const Tokenizer& tokenizer_;
   size_t most_tokens_;
+  PassageMemory memory_;
   Token open_ = marker("<|open|>");
   Token close_ = marker("<|close|>");
   Token separator_ = marker("<|sep|>");
@@ -263,12 +267,12 @@ void check_tool_names(const Field& tools) {
 }  // namespace
 
 std::vector<Token> kimi_k3_prompt(const Conversation& conversation, const Field& body, const Tokenizer& tokenizer,
-                                  size_t most_tokens) {
+                                  size_t most_tokens, PassageMemory memory) {
   if (conversation.continues_final_message) body["continue_final_message"].refuse("is not supported for Kimi K3");
   if (!body["documents"].items(kMaxMessages).empty()) body["documents"].refuse("is not supported for Kimi K3");
   const bool thinks = conversation.thinking.enabled.value_or(true);
 
-  TagWriter out(tokenizer, most_tokens);
+  TagWriter out(tokenizer, most_tokens, memory);
   if (conversation.tools) write_note(out, "tool-declare", with_json_block(kToolsNote, *conversation.tools.json()));
   if (thinks) {
     const std::string_view effort = known_effort(conversation.thinking.effort.value_or("max"));

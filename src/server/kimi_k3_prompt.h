@@ -13,7 +13,7 @@ namespace headrace {
 
 // `body` gives `tool_choice` and `response_format`. Throws a RequestError, or what Tokenizer::encode throws.
 std::vector<Token> kimi_k3_prompt(const Conversation& conversation, const Field& body, const Tokenizer& tokenizer,
-                                  size_t most_tokens);
+                                  size_t most_tokens, PassageMemory memory);
 
 // Refuses a valid chat completion that K3's format can express, but that Moonshot's API and its conformance tests
 // take to be a mistake.

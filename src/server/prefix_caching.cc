@@ -7,6 +7,7 @@
 #include "backend/cpu/machine.h"
 #include "blocks/inventory.h"
 #include "core/error.h"
+#include "server/limits.h"
 
 namespace headrace {
 namespace {
@@ -34,6 +35,13 @@ int64_t spill_bytes(std::optional<double> gibibytes, Device device, const Model&
   int64_t weight_bytes = 0;
   for (const Weight* weight : weights_of(model)) weight_bytes += resident_bytes(*weight);
   return std::min({kMostDefaultSpillBytes, available / kDefaultShareOfMemory, weight_bytes});
+}
+
+std::string_view read_cache_salt(const Field& body) {
+  const Field field = body["cache_salt"];
+  const std::string_view salt = field.text().value_or("");
+  if (salt.size() > kMaxCacheSaltBytes) field.refuse(fmt::format("must be at most {} bytes", kMaxCacheSaltBytes));
+  return salt;
 }
 
 BoundaryFinder::BoundaryFinder(const Tokenizer* tokenizer, std::span<const Token> end_tokens) {

@@ -177,12 +177,6 @@ int64_t check_total_work(const Field& body, const DialectSettings& settings, con
   return of_each_step == 0 ? kMaxInt : (kMaxLogprobs - of_prompts) / of_each_step;
 }
 
-std::string read_cache_salt(const Field& field) {
-  const std::string_view salt = field.text().value_or("");
-  if (salt.size() > kMaxCacheSaltBytes) field.refuse(fmt::format("must be at most {} bytes", kMaxCacheSaltBytes));
-  return std::string(salt);
-}
-
 // All that a request's generations have in common.
 Generation read_pattern(const Field& body, const Request& request, const ServedModel& model) {
   std::set<Token> ends(request.stop_token_ids.begin(), request.stop_token_ids.end());
@@ -194,7 +188,7 @@ Generation read_pattern(const Field& body, const Request& request, const ServedM
       .logprobs = request.logprobs,
       .prompt_logprobs = scored_prompt_alternatives(request),
       .priority = body["priority"].integer(-kMaxInt64, kMaxInt64).value_or(0),
-      .cache_salt = read_cache_salt(body["cache_salt"])};
+      .cache_salt = std::string(read_cache_salt(body))};
   if (request.min_tokens > 0) {
     if (std::ssize(ends) > std::min(kMaxSuppressedTokens, model.vocabulary_size - 1)) {
       body["stop_token_ids"].refuse("has too many tokens for min_tokens to hold back");

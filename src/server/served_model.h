@@ -47,6 +47,7 @@ struct ServedModel {
   const Tokenizer* tokenizer = nullptr;       // These three are null under --skip-tokenizer-init.
   const ChatTemplate* chat_template = nullptr;
   std::unique_ptr<GrammarCompiler> grammars;
+  std::unique_ptr<PassageCache> passages;  // Null without the prefix cache.
   FormatChoice formats;
   std::optional<ReplyFormat> format_without_calls;  // Of chat replies, if there is a tokenizer.
   std::optional<ReplyFormat> format_with_calls;     // If the model's form of calls is known too.

@@ -227,6 +227,7 @@ struct Server::Parts {
     served.vocabulary_size = model.vocabulary_size;
     served.max_model_len = engine->capacity().max_model_len;
     served.end_tokens = end_tokens_of(model, served.tokenizer);
+    if (options.prefix_caching) served.passages = std::make_unique<PassageCache>();
     served.boundaries = BoundaryFinder(served.tokenizer, served.end_tokens);
     std::random_device random;
     served.seed = options.seed.value_or(std::uniform_int_distribution<uint64_t>()(random));

@@ -17,7 +17,6 @@ void AddedTokenFinder::add(std::string_view spelling, const AddedToken& token) {
 
 AddedTokenFinder::Match AddedTokenFinder::longest_at(std::string_view text, size_t start, const Filter& accept) const {
   Match longest;
-  if (!first_bytes_[static_cast<uint8_t>(text[start])]) return longest;
   const Node* node = &trie_.front();
   for (size_t at = start; at < text.size(); ++at) {
     const auto child = node->children.find(text[at]);
@@ -31,7 +30,7 @@ AddedTokenFinder::Match AddedTokenFinder::longest_at(std::string_view text, size
 void AddedTokenFinder::split(std::string_view text, const Filter& accept, const Visitor& visit) const {
   size_t done = 0;
   for (size_t at = 0; at < text.size();) {
-    const auto [token, end] = longest_at(text, at, accept);
+    const auto [token, end] = first_bytes_[static_cast<uint8_t>(text[at])] ? longest_at(text, at, accept) : Match{};
     if (token == nullptr) {
       ++at;
       continue;

@@ -190,8 +190,8 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
     prompt.text += part.get_ref<const std::string&>();
     trusted.push_back(prompt.text.size());
   }
-  prompt.tokens =
-      impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens, input.most_tokens, impl_->tags);
+  prompt.tokens = impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens, input.most_tokens,
+                                                    impl_->tags, input.memory);
   return prompt;
 }
 

@@ -31,6 +31,7 @@ struct ChatInput {
   bool continue_final_message = false;
   AddSpecialTokens add_special_tokens = AddSpecialTokens::kNo;
   size_t most_tokens = kAnyTokenCount;
+  PassageMemory memory;
 };
 
 struct ChatPrompt {

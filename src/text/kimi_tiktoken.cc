@@ -36,7 +36,8 @@ std::vector<std::string_view> cut_long_text(std::string_view text) {
   bool run_is_space = false;
   for (size_t at = 0, count = 0; at < text.size(); ++count, ++run) {
     const auto [code, size] = first_character(text.substr(at));
-    if (is_python_space(code) != std::exchange(run_is_space, is_python_space(code))) run = 0;
+    const bool is_space = is_python_space(code);
+    run = is_space == std::exchange(run_is_space, is_space) ? run : 0;
     if (run == kCharactersPerRun || (count > 0 && count % kCharactersPerPart == 0)) {
       parts.push_back(text.substr(done, at - done));
       done = at;

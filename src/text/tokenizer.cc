@@ -54,11 +54,12 @@ class Tokenizer::Impl::Encoding {
  public:
   // `trusted` says where control tokens may start. Without a list, anywhere.
   Encoding(const Impl& tokenizer, std::optional<std::span<const size_t>> trusted, size_t most_tokens,
-           std::span<const Token> guarded = {})
+           std::span<const Token> guarded = {}, PassageMemory memory = {})
       : tokenizer_(tokenizer),
         spec_(tokenizer.spec),
         trusted_(trusted),
         guarded_(guarded),
+        memory_(memory),
         most_tokens_(most_tokens),
         pieces_(spec_.bpe) {}
 
@@ -75,6 +76,8 @@ class Tokenizer::Impl::Encoding {
   }
 
  private:
+  static constexpr size_t kLeastRememberedBytes = 64;
+
   bool needs_trust(const AddedToken& token) const {
     return trusted_ && (token.is_control() || std::ranges::count(guarded_, token.id) > 0);
   }
@@ -98,8 +101,16 @@ class Tokenizer::Impl::Encoding {
   }
 
   void add_ordinary(std::string_view text, bool starts_text) {
-    if (!spec_.mark_spaces) return add_split(text, spec_.splitters);
-    add_split(spec_.mark_spaces(text, starts_text), spec_.splitters);
+    if (!spec_.mark_spaces) return add_passage(text);
+    add_passage(spec_.mark_spaces(text, starts_text));
+  }
+
+  void add_passage(std::string_view text) {
+    if (memory_.cache == nullptr || text.size() < kLeastRememberedBytes) return add_split(text, spec_.splitters);
+    if (memory_.cache->recall(memory_.salt, text, tokens_)) return expect_more(0);
+    const size_t first = tokens_.size();
+    add_split(text, spec_.splitters);
+    memory_.cache->remember(memory_.salt, text, std::span(tokens_).subspan(first));
   }
 
   void add_split(std::string_view text, std::span<const Splitter> splitters) {
@@ -131,6 +142,7 @@ class Tokenizer::Impl::Encoding {
   const TokenizerSpec& spec_;
   std::optional<std::span<const size_t>> trusted_;
   std::span<const Token> guarded_;
+  PassageMemory memory_;
   size_t most_tokens_;
   PieceEncoder pieces_;
   std::vector<Token> tokens_;
@@ -146,9 +158,9 @@ std::vector<Token> Tokenizer::encode(std::string_view text, AddSpecialTokens add
 }
 
 std::vector<Token> Tokenizer::encode_trusting(std::string_view text, std::span<const size_t> trusted,
-                                              AddSpecialTokens add, size_t most_tokens,
-                                              std::span<const Token> guarded) const {
-  return Impl::Encoding(*impl_, trusted, most_tokens, guarded).run(text, add);
+                                              AddSpecialTokens add, size_t most_tokens, std::span<const Token> guarded,
+                                              PassageMemory memory) const {
+  return Impl::Encoding(*impl_, trusted, most_tokens, guarded, memory).run(text, add);
 }
 
 Token Tokenizer::size() const { return static_cast<Token>(impl_->spec.token_bytes.size()); }

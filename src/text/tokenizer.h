@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "core/ids.h"
+#include "text/passage_cache.h"
 
 namespace headrace {
 
@@ -70,7 +71,8 @@ class Tokenizer {
   // A control token, or one of `guarded`, is recognised only at the ascending byte offsets `trusted`; elsewhere its
   // spelling is text.
   std::vector<Token> encode_trusting(std::string_view text, std::span<const size_t> trusted, AddSpecialTokens add,
-                                     size_t most_tokens = kAnyTokenCount, std::span<const Token> guarded = {}) const;
+                                     size_t most_tokens = kAnyTokenCount, std::span<const Token> guarded = {},
+                                     PassageMemory memory = {}) const;
 
   // One past the largest id. A model's embedding often has more rows.
   Token size() const;

@@ -88,6 +88,7 @@ std::string_view append_lossy_utf8(std::string_view bytes, std::string& text) {
 }
 
 Character first_character(std::string_view text) {
+  if (!text.empty() && static_cast<uint8_t>(text[0]) < 0x80) return {static_cast<char32_t>(text[0]), 1};
   utf8proc_int32_t code = 0;
   const auto size = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
   return {static_cast<char32_t>(code), static_cast<size_t>(size)};
@@ -100,9 +101,10 @@ Character last_character(std::string_view text) {
 }
 
 bool is_whitespace(char32_t code) {
+  if (code < 0x80) return code == U' ' || (code >= U'\t' && code <= U'\r');
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
-  return (code >= U'\t' && code <= U'\r') || code == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
-         category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
+  return code == 0x85 || category == UTF8PROC_CATEGORY_ZS || category == UTF8PROC_CATEGORY_ZL ||
+         category == UTF8PROC_CATEGORY_ZP;
 }
 
 std::string_view trim_left(std::string_view text) {
