@@ -1,5 +1,6 @@
 #include "cli/serve.h"
 
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <atomic>
@@ -28,6 +29,28 @@ void on_signal(int number) {
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
+// The allocator would keep what a burst or a few huge bodies took, and once more for each thread.
+class HeapTrimmer {
+ public:
+  HeapTrimmer() {
+    mallopt(M_MMAP_THRESHOLD, kLargeBlockBytes);
+    mallopt(M_TRIM_THRESHOLD, 2 * kLargeBlockBytes);
+  }
+
+  // It holds up other threads' allocations, so call it only while no request is open.
+  void trim_now_and_then() {
+    if (seconds_since(trimmed_at_) < kIntervalSeconds) return;
+    malloc_trim(0);
+    trimmed_at_ = Clock::now();
+  }
+
+ private:
+  static constexpr int kLargeBlockBytes = 8 << 20;
+  static constexpr double kIntervalSeconds = 10;
+
+  Clock::time_point trimmed_at_ = Clock::now();
+};
+
 // Keeps an eye on the engine while the main thread waits.
 class Watch {
  public:
@@ -47,6 +70,7 @@ class Watch {
     const bool was_late = stats_.step_seconds > server_.step_timeout();
     stats_ = server_.engine().stats();
     draft_log_.update(stats_.drafts);
+    if (server_.open_requests() == 0) heap_.trim_now_and_then();
     if (!was_late && stats_.step_seconds > server_.step_timeout()) {
       spdlog::warn("No step has ended for {} s (--step-timeout), so /health fails", server_.step_timeout());
     }
@@ -65,6 +89,7 @@ class Watch {
   Server& server_;
   EngineStats stats_;
   DraftLog draft_log_;
+  HeapTrimmer heap_;
 };
 
 void drain(Server& server, Watch& watch, double timeout) {
