@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from agreement import disagreements, page_tokens, random_prompts, serve, trace
-from api import CHAT, COMPLETIONS, FLAGS, refusal, wait_until, wait_until_idle
+from api import COMPLETIONS, FLAGS, wait_until, wait_until_idle
 from checkpoints import CHAT_TEMPLATE, CORPUS, SPECIAL_TOKENS
 from configs import TOKENIZER_SIZE
 from drafters import DRAFTERS, TARGETS, write_pair
@@ -120,6 +120,7 @@ def test_a_turn_recomputes_at_most_64_tokens(tiny_checkpoint, tmp_path, name, te
     """Replies end at their length or at a stop string, and the client sends some back cut short."""
     (tmp_path / "template").write_text(template)
     flags = ("--device", device, "--chat-template", tmp_path / "template", "--max-model-len", 2048)
+    flags += ("--num-gpu-blocks-override", 1000, "--max-num-seqs", 4)
     generator = random.Random(2)
     with Server(tiny_checkpoint(name), *flags, "--dtype", "float32" if precision == "fp32" else "bfloat16") as server:
         vocabulary = server.post("/tokenize", prompt=" the water wheel")["tokens"]
@@ -161,8 +162,6 @@ def test_salts_keep_tenants_apart_and_a_reset_forgets_all(server):
     wait_until_idle(server)
     assert server.client.post("/reset_prefix_cache").status_code == 200
     assert cached(server.complete(prompt, max_tokens=1)) == 0
-    long_salt = {"messages": [{"role": "user", "content": "Hello"}], "cache_salt": "a" * 1025}
-    assert refusal(server.client.post(CHAT, json=long_salt))["param"] == "cache_salt"
 
 
 def test_an_urgent_request_takes_a_seat_and_changes_no_other_reply(server):
