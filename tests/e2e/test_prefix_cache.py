@@ -17,6 +17,8 @@ from server import Server, failure
 
 MARGIN = 17  # The most that a repeated prompt recomputes.
 REPLY = 48  # So that a reply ends 64 tokens after its prompt's checkpoint.
+# The tokens that follow a hit. BF16 is judged by RMS, which in a small sample one swap of two experts would decide.
+AFTER_HIT = {"fp32": 4, "bf16": 48}
 ALWAYS = {"enable_adaptive_verification": False}
 
 # Both kinds of delta rule, latent attention alone and attention chunks, and each kind of drafter.
@@ -32,19 +34,19 @@ def plain_prompts(lengths, seed):
     return [[first + token for token in prompt] for prompt in random_prompts(lengths, TOKENIZER_SIZE - first, seed)]
 
 
-def run(server, prompt, max_tokens=4, echo=False):
+def run(server, prompt, max_tokens, echo=False):
     """The bias makes replies repeat themselves, which gives drafts."""
     return trace(server, [prompt], max_tokens, echo, logit_bias={"3": 12, "4": 10})[0]
 
 
-def fill(server, workloads):
+def fill(server, workloads, count):
     """Leaves checkpoints on both sides of the edges of pages, of attention chunks and of the delta rule's chunks."""
     edges = {128, max(page_tokens(server), 192)}
     lengths = [edge + offset + MARGIN for edge in sorted(edges) for offset in (-1, 0, 1)]
     for number, prompt in enumerate(plain_prompts(lengths, seed=1)):
         cold = run(server, prompt, REPLY, echo=number % 2 == 0)
-        warm = run(server, prompt, echo=cold.echoed)
-        turn = run(server, cold.tokens + prompt[:number])
+        warm = run(server, prompt, count, echo=cold.echoed)
+        turn = run(server, cold.tokens + prompt[:number], count)
         assert cold.cached_tokens == 0
         assert warm.cached_tokens >= len(prompt) - MARGIN
         assert turn.cached_tokens >= len(cold.tokens) - MARGIN - 1
@@ -53,13 +55,13 @@ def fill(server, workloads):
     return [one.tokens[: one.prompt_length] for one in workloads["cold"]]
 
 
-def fork(server, prompts):
+def fork(server, prompts, count):
     """Three branches of each prompt that arrive together, of which the last at least goes on from the fork."""
     traces = []
     for prompt in prompts:
         common = prompt[: -MARGIN - 31]
         branches = [common + rest for rest in plain_prompts([30, 1, 70], seed=len(prompt))]
-        traces += trace(server, branches, 4, echo=False, cache_salt="forks")
+        traces += trace(server, branches, count, echo=False, cache_salt="forks")
         assert traces[-1].cached_tokens >= len(common) - MARGIN
     return traces
 
@@ -77,18 +79,18 @@ def test_cached_runs_match_the_oracle(tiny_checkpoint, tmp_path, name, drafts, d
     flags = ["--num-gpu-blocks-override", 5 * state_pages + 9, "--max-num-seqs", 4, "--max-num-batched-tokens", 160]
     flags += ["--speculative-config", json.dumps(config if drafts == "none" else config | ALWAYS)]
 
-    workloads = {}
-    with serve(folder, device, precision, *flags, "--kv-offloading-size", 0.05) as server:
-        prompts = fill(server, workloads)
-        workloads["spilled"] = [run(server, prompt) for prompt in prompts]
+    workloads, count = {}, AFTER_HIT[precision]
+    with serve(folder, device, precision, *flags, "--kv-offloading-size", 0.25) as server:
+        prompts = fill(server, workloads, count)
+        workloads["spilled"] = [run(server, prompt, count) for prompt in prompts]
         assert all(one.cached_tokens >= one.prompt_length - MARGIN for one in workloads["spilled"])
-        workloads["forked"] = fork(server, prompts[:3])
+        workloads["forked"] = fork(server, prompts[:3], count)
         assert drafts == "none" or server.metric("vllm:spec_decode_num_accepted_tokens_total") > 20
         wait_until_idle(server)
     with serve(folder, device, precision, *flags, "--kv-offloading-size", 0) as server:
         for prompt in prompts:
             run(server, prompt, REPLY // 2)
-        workloads["evicted"] = [run(server, prompt) for prompt in prompts]
+        workloads["evicted"] = [run(server, prompt, count) for prompt in prompts]
         assert any(one.cached_tokens < one.prompt_length - MARGIN for one in workloads["evicted"])
     assert not disagreements(Oracle(folder, device), precision, workloads, f"{name} {drafts} {device} {precision}")
 
