@@ -4,6 +4,8 @@
 //
 // Kernels overlap, so their own durations say little. Each is charged the time from the end of the kernel before it to
 // its own end, and those charges add up to the step. Tracing itself costs a little for each kernel.
+//
+// For a program that repeats something else than steps, KERNEL_TRACE_START names a kernel that runs once each time.
 #include <cupti.h>
 #include <cxxabi.h>
 #include <fmt/format.h>
@@ -61,8 +63,9 @@ std::string short_name(const char* mangled) {
 
 // Steps with equally many tokens and kernels are of a kind. A step's second kernel has a block for each token.
 std::map<std::pair<int64_t, int64_t>, StepKind> sort_into_steps(const std::vector<Launch>& launches) {
-  const auto starts_step = [](const Launch& launch) {
-    return std::string_view(launch.name).find("resolve_kernel") != std::string_view::npos;
+  const char* const named = std::getenv("KERNEL_TRACE_START");
+  const auto starts_step = [start = named != nullptr ? named : "resolve_kernel"](const Launch& launch) {
+    return std::string_view(launch.name).find(start) != std::string_view::npos;
   };
   std::map<std::pair<int64_t, int64_t>, StepKind> kinds;
   for (auto first = std::ranges::find_if(launches, starts_step); first != launches.end();) {

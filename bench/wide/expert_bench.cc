@@ -1,10 +1,11 @@
 // Times one expert layer of each family at its real width, with its norm, router, shared expert and sum. Of the largest
 // models it holds the share of one rank in eight. Each time is printed beside its bound on an H100.
-// Usage: expert_bench [TOKENS...]
+// Usage: expert_bench [FAMILY] [TOKENS...]
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <string>
 
 #include "backend/cuda/narrow/narrow_stream.h"
@@ -164,9 +165,11 @@ class Benchmark {
 
 int main(int argc, char** argv) try {
   std::vector<int> token_counts;
-  for (int i = 1; i < argc; ++i) token_counts.push_back(std::stoi(argv[i]));
+  const std::string_view chosen = argc > 1 && std::isalpha(argv[1][0]) != 0 ? argv[1] : "";
+  for (int i = chosen.empty() ? 1 : 2; i < argc; ++i) token_counts.push_back(std::stoi(argv[i]));
   if (token_counts.empty()) token_counts = {1, 8, 16, 64, 256, 1024, 4096, 8192};
   for (const auto& family : headrace::cuda::wide::kFamilies) {
+    if (!family.name.starts_with(chosen)) continue;
     headrace::cuda::wide::Benchmark benchmark(family, std::ranges::max(token_counts));
     for (const int tokens : token_counts) benchmark.report(tokens);
   }
