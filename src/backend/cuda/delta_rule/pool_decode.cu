@@ -3,10 +3,6 @@
 
 namespace headrace::cuda::delta_rule {
 namespace {
-int knob(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text != nullptr ? atoi(text) : otherwise;
-}
 
 // Takes the state through a round's tokens, of which the first has `out` and `records`.
 template <int kTokens, typename Tile, typename After>
@@ -48,7 +44,6 @@ struct SliceShared {
 struct Waves {
   int rows;      // Of one wave.
   int fetching;  // Of the first wave's rows.
-  bool several;
 };
 
 // One block's slice, from the plan to the last write.
@@ -76,8 +71,7 @@ class SliceDecoder {
       const std::byte* from = job().from;
       const int count = job().count;
       wait_for_earlier_kernels();
-      // Behind several waves the next kernel's prefetches would only hold up this one's last loads.
-      if (!waves.several) let_next_kernel_start();
+      let_next_kernel_start();
 
       const int actual = Assumption::read(assumed.address).value;
       maker_.load(sources, 0, count);
@@ -91,7 +85,6 @@ class SliceDecoder {
       // The vote shows the compiler that the whole warp goes the same way.
       if (__all_sync(kAllLanes, __syncthreads_and(actual == assumed.value))) break;
     }
-    let_next_kernel_start();
   }
 
   __device__ void run() {
@@ -245,13 +238,12 @@ void launch_slices(const Operation& operation, const TokenStates& token_states, 
   // Blocks go wherever there is room first. Unless there is room for all beside the kernel before, shared memory limits
   // each multiprocessor to its even share of a wave.
   const int wave_count = ceil_div(blocks_each, resident_slices(keeps));
-  const int resident = knob("CAP", ceil_div(blocks_each, wave_count));
+  const int resident = ceil_div(blocks_each, wave_count);
   if (resident < resident_slices(keeps) && 2 * resident >= resident_slices(keeps)) {
     shared_bytes = round_up(kMaxSharedBytes / (resident + 1), 1024);
   }
   const int wave_rows = resident * multiprocessor_count() / (operation.heads * PoolSlice::kBlocks);
-  const Waves waves{wave_rows, wave_count > 1 ? std::min(wave_rows * knob("PART", 2) / 4, rows - wave_rows) : 0,
-                    wave_count > 1 && knob("LATE", 1)};
+  const Waves waves{wave_rows, wave_count > 1 ? std::min(wave_rows / 2, rows - wave_rows) : 0};
   launch(keeps ? decode_slices<kTokens, true> : decode_slices<kTokens, false>,
          {.grid = PoolSlice::grid(operation.heads, rows), .block = PoolSlice::kThreads, .shared_bytes = shared_bytes},
          stream, operation, token_states, waves);
@@ -263,8 +255,7 @@ void decode(const Operation& operation, const TokenStates& token_states, cudaStr
   const Batch& batch = operation.batch;
   if (batch.rows == 0) return;
   const int slices_each = ceil_div(batch.rows * operation.heads * PoolSlice::kBlocks, multiprocessor_count());
-  const bool mostly_reads =
-      operation.pool.rings != nullptr || batch.tokens > kStreamTokens * batch.rows || knob("STREAM", 0);
+  const bool mostly_reads = operation.pool.rings != nullptr || batch.tokens > kStreamTokens * batch.rows;
   if (slices_each > resident_slices(false) && mostly_reads && token_states.tokens == 0) {
     launch(decode_streams,
            {.grid = RowStream::grid(operation.heads, batch.rows),
