@@ -86,7 +86,9 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
     add_row(*readers[index], shares[index]);
     readers[index]->sequence.add_checkpoints(plan.rows.back(), flight.back().record);
   }
-  for (int index = 0; index < decoding && waiting_.empty(); ++index) {
+  // Checkpoints in flight hold pages, and a steady run of them could keep out a sequence that waits for pages.
+  if (!waiting_.empty() && seats_.has_free_lane()) return;
+  for (int index = 0; index < decoding; ++index) {
     decoders[index]->sequence.add_reply_checkpoint(plan.rows[index], flight[index].record);
   }
 }

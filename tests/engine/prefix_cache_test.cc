@@ -92,6 +92,16 @@ TEST(PrefixCache, AReplyThatComesBackChangedIsReusedUpToNearTheChange) {
   }
 }
 
+TEST(PrefixCache, AReplyHasItsCheckpointsWhileOthersWaitForALane) {
+  Pool pool = kHybrid;
+  pool.lanes = 1;
+  Rig rig(pool);
+  const Generation generation = make_generation(9, 60);
+  rig.add(generation);
+  cached_tokens(rig, make_generation(9, 1, 1));
+  EXPECT_LE(50 - cached_tokens(rig, branch(with_reply(generation), 50, 5, 0)), 3 * kSpacing);
+}
+
 TEST(PrefixCache, AnEditedMessageGoesOnFromItsBoundary) {
   Rig rig(kHybrid);
   Generation generation = make_generation(70, 2);
