@@ -62,8 +62,8 @@ class Bench {
   Bench(const ServerOptions& server_options, BenchOptions options)
       : options_(std::move(options)),
         output_rule_(output_rule(options_)),
-        step_tokens_(server_options.backend.max_num_batched_tokens),
         server_(server_options),
+        step_tokens_(step_tokens(server_options, server_.device())),
         random_(server_options.seed.value_or(0)) {
     for (const int length : options_.prompt_lengths) {
       for (const int streams : options_.streams) {
@@ -202,8 +202,8 @@ class Bench {
 
   BenchOptions options_;
   std::string output_rule_;
-  int step_tokens_;
   Server server_;
+  int step_tokens_;
   HardwareLimits limits_;
   std::mt19937_64 random_;
 };

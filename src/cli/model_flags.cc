@@ -56,7 +56,7 @@ void add_capacity_flags(Flags& flags, BackendOptions& options) {
   flags.count("--max-num-seqs", options.max_num_seqs, fmt::format("Sequences in a step ({})", options.max_num_seqs),
               kMaxSequences);
   flags.count("--max-num-batched-tokens", options.max_num_batched_tokens,
-              fmt::format("Tokens in a step ({})", options.max_num_batched_tokens));
+              fmt::format("Tokens in a step ({} on a GPU, fewer on the CPU)", options.max_num_batched_tokens));
   flags.share("--gpu-memory-utilization", options.gpu_memory_utilization,
               fmt::format("The share of GPU memory to use ({})", options.gpu_memory_utilization));
   flags.share("--free-gpu-memory-fraction", options.free_memory_fraction,
@@ -128,6 +128,7 @@ void read_variables(ServerOptions& options) {
 void add_model_flags(Flags& flags, ServerOptions& options) {
   add_loading_flags(flags, options);
   add_capacity_flags(flags, options.backend);
+  flags.then([&flags, &options] { options.has_own_step_size = flags.given("--max-num-batched-tokens"); });
   add_cache_flags(flags, options);
   add_rank_flags(flags, options.ranks);
   add_speculation_flag(flags, options.speculation);
@@ -138,16 +139,21 @@ void add_model_flags(Flags& flags, ServerOptions& options) {
 
 void add_conversation_flags(Flags& flags, ServerOptions& options) {
   flags.choice("--tool-call-parser", options.formats.tools,
-               {{"hermes", ToolFormat::kHermes},
+               {{"auto", std::nullopt},
+                {"hermes", ToolFormat::kHermes},
                 {"kimi_k2", ToolFormat::kKimiK2},
                 {"kimi_k3", ToolFormat::kKimiK3},
                 {"llama4_json", ToolFormat::kLlama4Json},
                 {"llama4_pythonic", ToolFormat::kLlama4Pythonic},
+                {"qwen3", std::nullopt},  // trtllm-serve's name for both of Qwen's formats.
                 {"qwen3_coder", ToolFormat::kQwen3Xml},
                 {"qwen3_xml", ToolFormat::kQwen3Xml}},
                "How the model writes tool calls (from the checkpoint)");
   flags.choice("--reasoning-parser", options.formats.reasoning,
-               {{"kimi_k2", ReasoningFormat::kKimiK2},
+               {{"auto", std::nullopt},
+                {"deepseek-r1", ReasoningFormat::kQwen3},
+                {"deepseek_r1", ReasoningFormat::kQwen3},
+                {"kimi_k2", ReasoningFormat::kKimiK2},
                 {"kimi_k3", ReasoningFormat::kKimiK3},
                 {"none", ReasoningFormat::kNone},
                 {"qwen3", ReasoningFormat::kQwen3}},

@@ -43,6 +43,8 @@ void add_service_flags(Flags& flags, ServerOptions& options) {
   add_key_flag(flags, service.api_keys);
   flags.count("--max-num-queued-reqs", service.max_open_choices,
               fmt::format("Requests that may run or wait; further ones get a 429 ({})", service.max_open_choices));
+  flags.choice("--scheduling-policy", service.takes_priorities, {{"fcfs", false}, {"priority", true}},
+               "fcfs refuses requests that have a priority (priority)");
   flags.number("--shutdown-timeout", options.shutdown_timeout, 0.0, kDay,
                fmt::format("Seconds that open requests get to finish after SIGTERM ({})", options.shutdown_timeout));
   flags.number("--step-timeout", service.step_timeout, 0.1, kDay,

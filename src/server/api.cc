@@ -180,7 +180,12 @@ Api::Outcome Api::run(const Route& route, HttpRequest& request) const {
     model_.check_name(body["model"]);
     if (!request.has_own_id && body["request_id"]) request.request_id = read_request_id(body, "");
     Outcome outcome = route.answer(body, request);
-    if (Job* job = std::get_if<Job>(&outcome)) place(*job, request.group, engine_.groups());
+    if (Job* job = std::get_if<Job>(&outcome)) {
+      if (!options_.takes_priorities && job->generations.front().priority != 0) {
+        body["priority"].refuse("must be 0, because the server runs with --scheduling-policy fcfs");
+      }
+      place(*job, request.group, engine_.groups());
+    }
     return outcome;
   });
 }

@@ -92,7 +92,8 @@ struct Metrics::Series {
       : labels{{"model_name", model_name}, {"engine", "0"}}, capacity(std::move(device_capacity)) {
     gauge("cache_config_info", "The size of the cache.",
           {{"block_size", std::to_string(capacity.layout.page_tokens)},
-           {"num_gpu_blocks", std::to_string(capacity.pages)}})
+           {"num_gpu_blocks", std::to_string(capacity.pages)},
+           {"num_cpu_blocks", std::to_string(capacity.spill_pages)}})
         .Set(1);
     gauge("num_requests_swapped", "Always 0: a preempted request waits.");
     for (int place = 0; place < max_drafts; ++place) {
@@ -130,7 +131,9 @@ struct Metrics::Series {
   Gauge& running = gauge("num_requests_running", "Requests in the batch.");
   Gauge& waiting = gauge("num_requests_waiting", "Requests that wait for a place in the batch.");
   Gauge& cache_usage = gauge("kv_cache_usage_perc", "The share of cache pages that requests hold, from 0 to 1.");
-  Counter& preemptions = counter("num_preemptions_total", "Requests put back in the queue for lack of cache.");
+  Gauge& cached_pages = gauge("prefix_cache_pages", "Pages that only the prefix cache holds.");
+  Gauge& spilled_pages = gauge("prefix_cache_spilled_pages", "Pages of the prefix cache in host memory.");
+  Counter& preemptions = counter("num_preemptions_total", "Requests put back in the queue to make room for others.");
   Counter& prompt_tokens = counter("prompt_tokens_total", "Prompt tokens processed.");
   Counter& cached_tokens = counter("prompt_tokens_cached_total", "Prompt tokens that came from the prefix cache.");
   Counter& cache_queries = counter("prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
@@ -180,8 +183,6 @@ void Metrics::count(const ChoiceOutput& output, Record& record) {
   if (output.first) {
     record.first_token = now;
     series_->first_token.Observe(seconds(now - record.arrival));
-    series_->prompt_tokens.Increment(static_cast<double>(record.prompt_tokens));
-    series_->cached_tokens.Increment(output.cached_tokens);
   } else {
     series_->between_tokens.Observe(seconds(now - record.last_token));
   }
@@ -214,7 +215,11 @@ std::string Metrics::scrape(const EngineStats& stats) {
   series_->running.Set(stats.running);
   series_->waiting.Set(stats.waiting);
   series_->cache_usage.Set(static_cast<double>(stats.pages_in_use) / series_->capacity.pages);
+  series_->cached_pages.Set(stats.cached_pages);
+  series_->spilled_pages.Set(stats.spilled_pages);
   raise_to(series_->preemptions, stats.preemptions);
+  raise_to(series_->prompt_tokens, stats.prompt_tokens);
+  raise_to(series_->cached_tokens, stats.cache_hits);
   raise_to(series_->cache_queries, stats.cache_queries);
   raise_to(series_->cache_hits, stats.cache_hits);
   raise_to(series_->step_tokens, stats.step_sizes);

@@ -37,6 +37,9 @@ namespace fs = std::filesystem;
 constexpr double kGpuStepTimeout = 60;
 constexpr double kCpuStepTimeout = 300;
 
+// A CPU is hardly faster for each token of a larger step, and every stream waits for the whole of it.
+constexpr int kCpuStepTokens = 512;
+
 std::string format_bytes(int64_t bytes) {
   const auto mebibytes = static_cast<double>(bytes) / (1 << 20);
   return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
@@ -154,12 +157,18 @@ ModelSource find_model(const ServerOptions& options, Device device) {
           .least_positions = options.allows_longer_context ? options.backend.max_model_len.value_or(0) : 0};
 }
 
+// Every sequence can decode in a step and leave as much again for prompts.
+int step_tokens(const ServerOptions& options, Device device) {
+  if (device != Device::kCpu || options.has_own_step_size) return options.backend.max_num_batched_tokens;
+  return std::max(kCpuStepTokens, 2 * options.backend.max_num_seqs);
+}
+
 // Each part may use those above it.
 struct Server::Parts {
   explicit Parts(const ServerOptions& options)
       : http(options.host, options.port), ranks(options.ranks), service(options.service) {
     served.chat_defaults = read_chat_defaults(options.default_template_kwargs);
-    const Device device = resolve_device(options.device);
+    device = resolve_device(options.device);
     const ModelSource source = find_model(options, device);
     text = start_loading_text(options, source.folder);
     model = source.load();
@@ -172,7 +181,7 @@ struct Server::Parts {
 
     spdlog::info("Loading {} in {}{}", options.model, model.dtype == DType::kFloat32 ? "float32" : "bfloat16",
                  options.quantize_fp8 ? " with FP8 weights" : "");
-    start_engine(source, device, options, plan_speculation(options.speculation, model));
+    start_engine(source, options, plan_speculation(options.speculation, model));
     describe_model(options);
     log_layout(options.ranks.layout);
     log_memory(engine->capacity());
@@ -196,9 +205,9 @@ struct Server::Parts {
     http.stop();
   }
 
-  void start_engine(const ModelSource& source, Device device, const ServerOptions& given,
-                    const Speculation& speculation) {
+  void start_engine(const ModelSource& source, const ServerOptions& given, const Speculation& speculation) {
     BackendOptions options = given.backend;
+    options.max_num_batched_tokens = step_tokens(given, device);
     if (given.prefix_caching)
       options.spill_bytes = spill_bytes(given.spill_gibibytes, device, model) / ranks.on_this_host();
     options.max_drafts = speculation.max_drafts;
@@ -237,6 +246,7 @@ struct Server::Parts {
   HttpServer http;
   Ranks ranks;
   ServiceOptions service;
+  Device device = Device::kAuto;
   std::shared_future<std::unique_ptr<Text>> text;
   Model model;
   ServedModel served;
@@ -261,6 +271,8 @@ std::string Server::address() const { return parts_->http.address(); }
 const Model& Server::model() const { return parts_->model; }
 
 Engine& Server::engine() { return *parts_->engine; }
+
+Device Server::device() const { return parts_->device; }
 
 double Server::step_timeout() const { return *parts_->service.step_timeout; }
 

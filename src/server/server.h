@@ -31,6 +31,7 @@ struct ServerOptions {
   bool uses_generation_config = true;
   std::string generation_overrides = "{}";
   BackendOptions backend;
+  bool has_own_step_size = false;  // If not, the CPU lowers backend.max_num_batched_tokens.
   RankOptions ranks;
   SpeculativeConfig speculation;
   bool prefix_caching = true;
@@ -54,6 +55,9 @@ struct ServerOptions {
 // Downloads the model and its drafter, if need be. `device` is not kAuto.
 ModelSource find_model(const ServerOptions& options, Device device);
 
+// The most tokens in a step.
+int step_tokens(const ServerOptions& options, Device device);
+
 // Serves on threads of its own, from construction to destruction.
 class Server {
  public:
@@ -76,6 +80,7 @@ class Server {
 
   const Model& model() const;  // This rank's shard.
   Engine& engine();
+  Device device() const;
   double step_timeout() const;
 
  private:

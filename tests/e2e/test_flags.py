@@ -100,10 +100,12 @@ def test_a_vllm_command_line(tiny_checkpoint):
         --kv-cache-dtype auto --load-format fastsafetensors --language-model-only --no-enable-flashinfer-autotune
         --compilation_config.cudagraph_mode=PIECEWISE -cc.pass_config.fuse_allreduce_rms true
         --cudagraph-capture-sizes 1 2 4 --attention-config '{"mla_prefill_backend": "flashinfer"}'
-        --enable-auto-tool-choice --tool-call-parser hermes --no-enable-lora
+        --enable-auto-tool-choice --tool-call-parser hermes --no-enable-lora --scheduling-policy fcfs
         --speculative-config '{"method": "ngram"}' -sc.num_speculative_tokens=2"""
     with Server(tiny_checkpoint("qwen3_next"), *shlex.split(line)) as server:
         assert card(server) == ("next", 1024)
+        assert server.client.post(COMPLETIONS, json={"prompt": [7], "priority": 0}).status_code == 200
+        assert refusal(server.client.post(COMPLETIONS, json={"prompt": [7], "priority": -1}))["param"] == "priority"
         assert "drafts up to 2 tokens" in server.log()
         assert idle_flags(server) == {
             *("--attention-config", "--block-size", "--compilation-config", "--cudagraph-capture-sizes"),
@@ -122,6 +124,7 @@ def test_a_trtllm_command_line(model, tmp_path):
         speculative_config: {decoding_type: NGram, max_draft_len: 3}
     """)
     line = "--backend pytorch --tp_size 1 --pp_size 1 --ep_size 1 --max_batch_size 2 --max_num_tokens 64"
+    line += " --tool_parser qwen3 --reasoning_parser auto"
     with Server(model, *FLAGS, *line.split(), "--max_seq_len", 300, "--extra_llm_api_options", options) as server:
         assert card(server) == ("tiny", 300)
         assert "drafts up to 3 tokens" in server.log()
@@ -211,6 +214,13 @@ def test_a_request_overrides_the_default_template_variables(model, tmp_path):
         assert prompt(chat_template_kwargs={"mood": "wild"}) == "wild False"
         assert prompt(chat_template_kwargs={"enable_thinking": True}) == prompt(reasoning_effort="low") == "calm True"
     assert "enable_thinking" in failure(model, "--port", 0, "--default-chat-template-kwargs.enable_thinking=maybe")
+
+
+@pytest.mark.parametrize(("flags", "steps"), [("", 4), ("--max-num-seqs 500", 2), ("--max-num-batched-tokens 2k", 1)])
+def test_steps_are_small_on_the_cpu_unless_their_size_is_given(model, flags, steps):
+    with Server(model, *FLAGS, *flags.split()) as server:
+        server.complete([7] * 2000, max_tokens=1)
+        assert server.metric("vllm:iteration_tokens_total_count") == steps
 
 
 def test_the_free_memory_fraction_bounds_the_cache(model):

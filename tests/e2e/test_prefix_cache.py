@@ -82,6 +82,7 @@ def test_cached_runs_match_the_oracle(tiny_checkpoint, tmp_path, name, drafts, d
     workloads, count = {}, AFTER_HIT[precision]
     with serve(folder, device, precision, *flags, "--kv-offloading-size", 0.25) as server:
         prompts = fill(server, workloads, count)
+        assert server.metric("vllm:prefix_cache_spilled_pages") > 0
         workloads["spilled"] = [run(server, prompt, count) for prompt in prompts]
         assert all(one.cached_tokens >= one.prompt_length - MARGIN for one in workloads["spilled"])
         workloads["forked"] = fork(server, prompts[:3], count)
@@ -129,18 +130,23 @@ def test_a_turn_recomputes_at_most_64_tokens(tiny_checkpoint, tmp_path, name, te
         options = {"logit_bias": dict.fromkeys(vocabulary, 100), "max_tokens": 130, "return_token_ids": True, "seed": 1}
         for by_ids in (False, True):
             messages, known = [{"role": "system", "content": words(generator, 40)}], []
+            history = server.post("/tokenize", prompt=messages[0]["content"])["tokens"]
             for turn in range(6):
                 messages.append({"role": "user", "content": words(generator, 1 + 5 * turn)})
                 stop = {"stop": " the water wheel", "min_tokens": 70} if turn % 3 == 1 else {}
-                prompt = server.post("/tokenize", messages=messages)["tokens"]
-                reply = (
-                    server.complete(prompt, **options, **stop) if by_ids else server.chat(messages, **options, **stop)
-                )
+                if by_ids:
+                    prompt = history + server.post("/tokenize", prompt=messages[-1]["content"])["tokens"]
+                    reply = server.complete(prompt, **options, **stop)
+                else:
+                    prompt = server.post("/tokenize", messages=messages)["tokens"]
+                    reply = server.chat(messages, **options, **stop)
                 assert common_length(prompt, known) - cached(reply) <= 64
                 known = prompt + reply["choices"][0]["token_ids"]
                 kept = reply["choices"][0]["token_ids"][: 100 if turn % 3 == 2 else -3 if stop else None]
+                history = prompt + kept
                 messages.append({"role": "assistant", "content": server.post("/detokenize", tokens=kept)["prompt"]})
                 server.chat([{"role": "user", "content": words(generator, 30)}], max_tokens=2)
+            assert cached(reply) > 500
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +168,9 @@ def test_salts_keep_tenants_apart_and_a_reset_forgets_all(server):
     assert [cached(server.complete(prompt, max_tokens=1, cache_salt=salt)) for salt in salts] == [0, 0, 0, 83, 83]
     assert cached(server.stream(COMPLETIONS, prompt=prompt, stream_options={"include_usage": True})[-1]) == 83
     wait_until_idle(server)
+    assert server.metric("vllm:prefix_cache_pages") > 0
     assert server.client.post("/reset_prefix_cache").status_code == 200
+    wait_until(lambda: server.metric("vllm:prefix_cache_pages") == 0)
     assert cached(server.complete(prompt, max_tokens=1)) == 0
 
 
@@ -175,6 +183,21 @@ def test_an_urgent_request_takes_a_seat_and_changes_no_other_reply(server):
         server.complete([7], max_tokens=1, priority=-1)
         assert server.metric("vllm:num_preemptions_total") == before + 1
         assert interrupted.result()["choices"] == server.complete(**long)["choices"]
+
+
+def test_every_dialect_reports_what_was_cached_for_its_tenant(server):
+    messages = [{"role": "user", "content": words(random.Random(5), 60)}]
+
+    def ask(salt):
+        chat = server.chat(messages, max_tokens=1, cache_salt=salt + " chat")
+        response = server.post("/v1/responses", input=messages, max_output_tokens=1, cache_salt=salt + " responses")
+        message = server.post("/v1/messages", messages=messages, max_tokens=1, cache_salt=salt + " messages")
+        details = response["usage"]["input_tokens_details"]
+        return {cached(chat), details["cached_tokens"], message["usage"]["cache_read_input_tokens"]}
+
+    first, again, other = ask("a"), ask("a"), ask("b")
+    assert first == other == {0}
+    assert len(again) == 1 and min(again) >= server.post("/tokenize", messages=messages)["count"] - 2 * MARGIN
 
 
 def test_the_cache_can_be_turned_off(tiny_checkpoint):

@@ -151,4 +151,6 @@ def test_overflow_fails_only_its_own_request(model, tmp_path):
         assert "overflowed" in refusal(server.client.post(COMPLETIONS, json={"prompt": [[5], [9]]}), 500)["message"]
         first, last = server.stream(COMPLETIONS, prompt=[5], logit_bias={9: 100})
         assert (len(first["choices"]), last["error"]["code"]) == (1, 500)
+        assert server.client.post(COMPLETIONS, json={"prompt": [5] * 200 + [9] + [5] * 200}).status_code == 500
+        assert server.metric("vllm:prefix_cache_pages") == 0
         assert server.complete([5], logit_bias={6: 100})["usage"]["completion_tokens"] == 16

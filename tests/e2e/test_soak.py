@@ -181,6 +181,7 @@ def test_soak(model):
         check_idle(server)
         names = ("num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens", "generation_tokens")
         totals = {name: int(server.metric(f"vllm:{name}_total")) for name in names}
+        totals["spilled_pages"] = int(server.metric("vllm:prefix_cache_spilled_pages"))
         print(f"{seconds:.0f} s: {dict(soak.counts)}, {totals}; logprobs within {soak.largest_difference:.1e}")
         print(f"Resident MiB after each quarter: {[round(size / 2**20, 1) for size in soak.memory]}")
 
