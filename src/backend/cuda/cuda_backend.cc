@@ -8,6 +8,7 @@
 #include "backend/cuda/device.h"
 #include "backend/cuda/memory_plan.h"
 #include "backend/cuda/pages/page_copier.h"
+#include "backend/cuda/ranks/exchange.h"
 #include "backend/cuda/runtime/handles.h"
 #include "backend/cuda/step/mask_buffer.h"
 #include "backend/cuda/step/step_buffer.h"
@@ -33,7 +34,9 @@ class CudaBackend final : public Backend {
   CudaBackend(const Model& model, const BackendOptions& options)
       : poison_(options.poison),
         geometry_(geometry_of(model, options)),
-        plan_(plan_memory(model, options, geometry_)),
+        gpu_(choose_gpu(model.place, options)),
+        exchange_(model, options, gpu_),
+        plan_(plan_memory(model, options, geometry_, gpu_, exchange_)),
         graphs_(plan_.program, geometry_, stream()),
         masks_(plan_.masks) {
     for (int i = 0; i < kMaxStepsInFlight; ++i) {
@@ -46,63 +49,81 @@ class CudaBackend final : public Backend {
 
   CudaBackend(const CudaBackend&) = delete;
   CudaBackend& operator=(const CudaBackend&) = delete;
-  ~CudaBackend() override { cudaStreamSynchronize(stream()); }
+  ~CudaBackend() override {
+    cudaSetDevice(gpu_.index);
+    cudaStreamSynchronize(stream());
+  }
 
   const Capacity& capacity() const override { return plan_.capacity; }
 
   void bind(Lane lane, const Sampling& sampling, std::span<const Token> prompt,
             std::span<const Token> output) override {
     invariant(!awaits_masks_, "the last step has its masks");
+    enter();
     bind_lane(plan_.program.lanes, lane, sampling, prompt, output, stream());
   }
 
-  void launch(Step step, const StepSize& /*agreed*/) override {
+  void launch(Step step, const StepSize& agreed) override {
     invariant(!awaits_masks_, "the last step has its masks");
     invariant(launched_ - collected_ < kMaxStepsInFlight, "a step was collected to make room for this one");
+    enter();
     if (poison_) spread(*poison_, step);
     StepBuffer& next = buffer(launched_++);
-    const StepShape& shape = next.upload(step, stream());
+    const StepShape& shape = next.upload(step, exchange_.sharing().groups > 1 ? agreed : StepSize::of(step), stream());
     const std::optional<DeviceDrafter>& drafter = plan_.program.model.drafter;
     invariant(shape.proposals.drafts <= (drafter ? drafter->max_drafts : 0), "the drafter makes that many drafts");
     awaits_masks_ = shape.masks > 0;
     if (awaits_masks_) return graphs_.begin(shape);
     graphs_.run(shape);
-    check(cudaEventRecord(next.done(), stream()));
+    next.end(exchange_.take_traffic(), stream());
   }
 
   void constrain(const std::function<void(std::span<uint32_t>)>& fill) override {
     invariant(awaits_masks_, "a step awaits masks");
-    const StepBuffer& last = buffer(launched_ - 1);
+    enter();
+    StepBuffer& last = buffer(launched_ - 1);
     const size_t words = int64_t{last.shape().masks} * mask_words(geometry_.vocabulary);
     masks_.upload(words, fill, buffer(launched_ - 2).done(), stream());
     awaits_masks_ = false;
     graphs_.finish(last.shape());
-    check(cudaEventRecord(last.done(), stream()));
+    last.end(exchange_.take_traffic(), stream());
   }
 
   void copy_pages(std::span<const PageCopy> copies) override {
     invariant(!awaits_masks_, "the last step has its masks");
+    enter();
     copier_->copy(copies);
   }
 
   void read_page(Page page, std::span<std::byte> bytes) override {
+    enter();
     check(cudaMemcpyAsync(bytes.data(), start_of(page, bytes), bytes.size(), cudaMemcpyDeviceToHost, stream()));
     check(cudaStreamSynchronize(stream()));
   }
 
   void write_page(Page page, std::span<const std::byte> bytes) override {
+    enter();
     check(cudaMemcpyAsync(start_of(page, bytes), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream()));
     check(cudaStreamSynchronize(stream()));
   }
 
   StepResult collect() override {
     invariant(collected_ < launched_ - (awaits_masks_ ? 1 : 0), "a step is in flight, and has its masks");
-    return buffer(collected_++).collect();
+    enter();
+    const StepBuffer& oldest = buffer(collected_++);
+    exchange_.wait_for(oldest.done());
+    return oldest.result();
   }
 
-  HardwareLimits measure_limits() override { return measure_hardware(plan_.all, stream()); }
+  HardwareLimits measure_limits() override {
+    enter();
+    return measure_hardware(plan_.all, stream());
+  }
 
  private:
+  // Calls may come from any thread.
+  void enter() const { use_gpu(gpu_.index); }
+
   cudaStream_t stream() const { return stream_.get(); }
   StepBuffer& buffer(uint64_t step) { return buffers_[step % kMaxStepsInFlight]; }
 
@@ -146,6 +167,8 @@ class CudaBackend final : public Backend {
 
   std::optional<Poison> poison_;
   StepGeometry geometry_;
+  GpuChoice gpu_;
+  Exchange exchange_;  // Before the plan, which gets the memory that it leaves.
   MemoryPlan plan_;
   OwnedStream stream_ = make_stream();
   StepGraphs graphs_;

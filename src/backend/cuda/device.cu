@@ -34,7 +34,7 @@ __global__ void read_kernel(const uint4* memory) {
 
 int attribute(cudaDeviceAttr which) {
   int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, 0));
+  check(cudaDeviceGetAttribute(&value, which, current_gpu()));
   return value;
 }
 
@@ -48,9 +48,17 @@ std::optional<std::string> why_no_gpu() {
   return cudaGetErrorString(status);
 }
 
+int current_gpu() {
+  int index = 0;
+  check(cudaGetDevice(&index));
+  return index;
+}
+
+void use_gpu(int index) { check(cudaSetDevice(index)); }
+
 std::string supported_gpu_name() {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0));
+  check(cudaGetDeviceProperties(&properties, current_gpu()));
   const std::string name = properties.name;
   if (properties.major != 9) {
     throw SetupError(name + " has compute capability " + std::to_string(properties.major) + "." +
@@ -60,12 +68,12 @@ std::string supported_gpu_name() {
   return name;
 }
 
-int64_t available_bytes(double utilization) {
+int64_t available_bytes(double utilization, int ranks) {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
   return std::max<int64_t>(
-      0, std::min(static_cast<int64_t>(free), static_cast<int64_t>(total * utilization)) - kDriverBytes);
+      0, std::min(static_cast<int64_t>(free), static_cast<int64_t>(total * utilization)) / ranks - kDriverBytes);
 }
 
 HardwareLimits measure_hardware(std::span<const std::byte> memory, cudaStream_t stream) {

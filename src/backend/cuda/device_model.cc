@@ -21,7 +21,7 @@ Network place_ends(const Embedding& embedding, const Logits& logits, Placer& pla
   return {.embedding = placer.place_once(embedding.table),
           .final_norm = placer.place(logits.norm),
           .head = placer.place_once(logits.head),
-          .vocabulary = logits.head.rows};
+          .vocabulary = logits.head.whole_rows()};
 }
 
 DeviceFeatures place_features(const Features& features, Placer& placer) {
@@ -88,8 +88,10 @@ DeviceDrafter place_drafter(const Drafter& drafter, const StepLimits& target_lim
 }  // namespace
 
 DeviceModel place_model(const Model& model, const CacheLayout& layout, const MixerMemory& memory, WeightStore& store) {
-  Placer placer(layout, memory, store);
-  DeviceModel placed{.hidden = model.hidden_size, .target = place_ends(model.embedding, model.logits, placer)};
+  const Sharing sharing = Sharing::of(model);
+  Placer placer(layout, memory, sharing, store);
+  DeviceModel placed{
+      .hidden = model.hidden_size, .sharing = sharing, .target = place_ends(model.embedding, model.logits, placer)};
   for (const Block& block : model.blocks) placed.target.layers.push_back(place_layer(block, placer));
   for (const ResidualMix& mix : model.mixes) placed.mixes.push_back(placer.place(mix));
   if (model.drafter) placed.drafter = place_drafter(*model.drafter, memory.limits, placer);

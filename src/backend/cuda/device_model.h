@@ -7,6 +7,7 @@
 
 #include "backend/cuda/drafter/seats.h"
 #include "backend/cuda/layers.h"
+#include "backend/cuda/ranks/sharing.h"
 #include "backend/cuda/residual_mix.h"
 #include "backend/cuda/weights/weight_store.h"
 #include "blocks/cache_layout.h"
@@ -19,8 +20,8 @@ struct Network {
   Matrix embedding;
   std::vector<Layer> layers;
   Norm final_norm;
-  Matrix head;
-  int vocabulary = 0;  // The head's rows, without padding.
+  Matrix head;         // This member's rows.
+  int vocabulary = 0;  // The whole head's rows, without padding.
 
   Norm norm_before(size_t layer) const { return layer < layers.size() ? layers[layer].norm : final_norm; }
 };
@@ -68,6 +69,7 @@ struct DeviceDrafter {
 
 struct DeviceModel {
   int hidden = 0;
+  Sharing sharing;
   Network target;
   std::vector<MixSite> mixes;  // None, or one before each of the target's layers and one before its head.
   std::optional<DeviceDrafter> drafter;

@@ -9,7 +9,8 @@
 namespace headrace::cuda {
 namespace {
 
-Batch batch_of(const StepArrays& step, const StepShape& shape) {
+Batch batch_of(const Program& program, const StepShape& shape) {
+  const StepArrays& step = program.step;
   return {.tokens = {step.live_tokens, shape.tokens()},
           .decoding = {.rows = step.rows,
                        .pages = step.pages,
@@ -21,7 +22,8 @@ Batch batch_of(const StepArrays& step, const StepShape& shape) {
                       .count = shape.prefill_rows,
                       .host_rows = shape.host_rows,
                       .snapshots = step.snapshots,
-                      .host_snapshots = shape.host_snapshots}};
+                      .host_snapshots = shape.host_snapshots},
+          .peer_tokens = program.model.sharing.groups > 1 ? shape.agreed.tokens : 0};
 }
 
 // What layers read. With attention residuals it is made anew for each, and so is the stream.
@@ -30,17 +32,16 @@ PerToken<float> source_of(const Program& program) {
 }
 
 // Returns the stream as the head reads it.
-std::unique_ptr<ResidualStream> run_layers(const Program& program, const Batch& batch, cudaStream_t stream) {
+std::unique_ptr<ResidualStream> run_layers(const Program& program, const Pass& pass) {
   const DeviceModel& model = program.model;
   const Network& target = model.target;
-  const Pass pass(program.pass, batch, stream);
   pass.gather({Gather::lookup(target.embedding, program.step.tokens, program.pass.residual)});
 
   std::unique_ptr<ResidualStream> residual;
   for (size_t i = 0; i <= target.layers.size(); ++i) {
     if (model.drafter) queue_taps(program, pass, i, false, program.pass.residual);
     if (!model.mixes.empty()) {
-      mix_residuals(model.mixes[i], program.mixing, batch.tokens, stream);
+      mix_residuals(model.mixes[i], program.mixing, pass.batch().tokens, pass.stream());
       if (model.drafter) queue_taps(program, pass, i, true, program.mixing.mixed);
     }
     if (!model.mixes.empty() || i == 0) residual = pass.open(source_of(program), target.norm_before(i));
@@ -64,7 +65,7 @@ void make_logits(const Program& program, const Tile& tile, cudaStream_t stream) 
   const PerToken<const int> sources{&tile.tasks->source, sizeof(SampleTask) / sizeof(int)};
   const Pass pass(program.pass, {tile.count}, stream);
   pass.gather({{source_of(program), sources, program.model.hidden, target.final_norm, program.selected}});
-  pass.multiply(target.head, program.selected, program.logits);
+  pass.make_logits(target.head, program.selected, program.logits);
 }
 
 }  // namespace
@@ -72,10 +73,11 @@ void make_logits(const Program& program, const Tile& tile, cudaStream_t stream) 
 void queue_forward(const Program& program, const StepShape& shape, cudaStream_t stream) {
   const StepArrays& step = program.step;
   resolve_step(step, shape, program.lanes, stream);
-  const auto residual = run_layers(program, batch_of(step, shape), stream);
+  const Pass pass(program.pass, batch_of(program, shape), stream);
+  const auto residual = run_layers(program, pass);
   const bool tokens_are_the_tile = shape.prefill_rows == 0 && shape.tasks() <= step.tile_tasks;
   if (tokens_are_the_tile) {
-    residual->project(program.model.target.head, program.logits);
+    pass.make_logits(program.model.target.head, *residual, program.logits);
   } else if (shape.tasks() > 0) {
     make_logits(program, Tile(step, shape, 0), stream);
   }
@@ -97,7 +99,7 @@ void queue_verdict(const Program& program, const StepShape& shape, cudaStream_t 
            stream);
   }
   commit_step(step, shape, program.lanes, stream);
-  if (program.model.drafter) queue_context(program, Pass(program.pass, batch_of(step, shape), stream));
+  if (program.model.drafter) queue_context(program, Pass(program.pass, batch_of(program, shape), stream));
 }
 
 }  // namespace headrace::cuda

@@ -47,18 +47,19 @@ MemoryNeeds measure_memory(const Model& model, const BackendOptions& options, co
   return measure(model, options, geometry).needs;
 }
 
-MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry) {
+MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry,
+                       const GpuChoice& gpu, Exchange& exchange) {
   const std::string device_name = supported_gpu_name();
   const CacheLayout& layout = geometry.layout;
   MemoryPlan plan;
   const auto [shapes, needs] = measure(model, options, geometry);
-  const int64_t available = available_bytes(options.gpu_memory_utilization);
+  const int64_t available = available_bytes(options.gpu_memory_utilization, gpu.ranks);
   plan.capacity = plan_capacity(model, options,
                                 {.device_name = device_name,
                                  .available_bytes = available,
                                  .weight_bytes = needs.weight_bytes,
                                  .scratch_bytes = needs.scratch_bytes,
-                                 .withheld_bytes = available_bytes(1) - available});
+                                 .withheld_bytes = available_bytes(1, gpu.ranks) - available});
 
   const size_t bytes = needs.scratch_bytes + needs.weight_bytes + plan.capacity.pages * layout.page_bytes;
   plan.memory = allocate_device(bytes);
@@ -68,7 +69,8 @@ MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const 
   WeightStore weights(carver.take<std::byte>(plan.capacity.weight_bytes));
   plan.arena = carve_pages(carver, layout, plan.capacity.pages);
 
-  const PassMemory& pass = plan.program.pass;
+  PassMemory& pass = plan.program.pass;
+  pass.exchange = &exchange;
   plan.program.model =
       place_model(model, layout, {plan.arena, pass.projected, pass.mixed, geometry.limits, pass.workspace}, weights);
   weights.load(options.on_progress);

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/program.h"
+#include "backend/cuda/ranks/gpu_choice.h"
 #include "backend/cuda/runtime/memory.h"
 
 namespace headrace::cuda {
@@ -25,7 +26,8 @@ struct MemoryPlan {
 MemoryNeeds measure_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry);
 
 // Lays everything out twice, without memory to learn the sizes and then with it, and loads the weights. Throws a
-// SetupError for a model that the device cannot run or hold.
-MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry);
+// SetupError for a model that the device cannot run or hold. The program points to `exchange`.
+MemoryPlan plan_memory(const Model& model, const BackendOptions& options, const StepGeometry& geometry,
+                       const GpuChoice& gpu, Exchange& exchange);
 
 }  // namespace headrace::cuda

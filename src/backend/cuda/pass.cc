@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cuda/ranks/exchange.h"
+#include "backend/cuda/ranks/shard_stream.h"
 #include "backend/cuda/wide_stream.h"
 #include "core/error.h"
 #include "core/overloaded.h"
@@ -33,12 +35,33 @@ void Pass::multiply(const Matrix& matrix, PerToken<const bf16> in, PerToken<T> o
 template void Pass::multiply(const Matrix&, PerToken<const bf16>, PerToken<bf16>) const;
 template void Pass::multiply(const Matrix&, PerToken<const bf16>, PerToken<float>) const;
 
-std::unique_ptr<ResidualStream> Pass::open(PerToken<float> source, Norm first) const {
-  return open(source, memory_.residual, first, memory_.shape, memory_.narrow_state);
+// project(out) multiplies this rank's rows of the head.
+void Pass::run_head(const Matrix& head, const auto& project, PerToken<float> logits) const {
+  Exchange& exchange = *memory_.exchange;
+  const int members = exchange.sharing().members;
+  if (members == 1) return project(logits);
+  const int tokens = batch_.tokens.padded;
+  const PerToken<float> parts{memory_.shard.logit_parts, head.rows};
+  project(PerToken<float>{parts[exchange.place().member() * tokens], parts.stride});
+  exchange.gather(Scope::kGroup, std::as_writable_bytes(std::span(parts.data, parts[members * tokens])), stream_);
+  join_rows(parts, members, logits, {head.rows, batch_.tokens, stream_});
 }
 
-std::unique_ptr<ResidualStream> Pass::open(PerToken<float> source, PerToken<float> residual, Norm first,
-                                           NarrowStream::Shape shape, void* state) const {
+void Pass::make_logits(const Matrix& head, PerToken<const bf16> in, PerToken<float> logits) const {
+  run_head(head, [&](PerToken<float> out) { multiply(head, in, out); }, logits);
+}
+
+void Pass::make_logits(const Matrix& head, ResidualStream& residual, PerToken<float> logits) const {
+  run_head(head, [&](PerToken<float> out) { residual.project(head, out); }, logits);
+}
+
+std::unique_ptr<ResidualStream> Pass::open(PerToken<float> source, Norm first) const {
+  if (memory_.exchange->sharing().exists()) return std::make_unique<ShardStream>(*this, source, first);
+  return open_local(source, memory_.residual, first, memory_.shape, memory_.narrow_state);
+}
+
+std::unique_ptr<LocalStream> Pass::open_local(PerToken<float> source, PerToken<float> residual, Norm first,
+                                              NarrowStream::Shape shape, void* state) const {
   if (is_narrow()) {
     return std::make_unique<NarrowStream>(source, residual, shape, first,
                                           NarrowStream::Context{batch_.tokens, state, memory_.workspace, stream_});
@@ -60,7 +83,7 @@ void Pass::run_mixer(const Mixer& mixer, const auto& project, ResidualStream& re
     // What lies between the two matrices is read through a norm, as a residual stream is.
     const PerToken<float> middle = memory_.low_rank;
     project(pair->down, middle);
-    open(middle, middle, pair->norm, {pair->up.matrix.cols, 0}, memory_.low_rank_state)
+    open_local(middle, middle, pair->norm, {pair->up.matrix.cols, 0}, memory_.low_rank_state)
         ->project(pair->up.matrix, memory_.projected.from(pair->up.first_channel));
   }
   std::visit(Overloaded{[&](const DeltaRuleArgs& args) { run_phases(args, delta_rule_decode, delta_rule_prefill); },

@@ -13,7 +13,7 @@ namespace {
 bool is_like_routed(const Experts& block) {
   const Weight& shared = block.shared->gate;
   const Weight& routed = block.routed.front().gate;
-  return !block.latent && shared.rows == routed.rows && shared.format == routed.format;
+  return !block.latent && !block.spans_groups && shared.rows == routed.rows && shared.format == routed.format;
 }
 
 }  // namespace
@@ -140,7 +140,7 @@ ExpertWeights Placer::place(const Experts& block) {
   for (const GatedMlp& mlp : block.routed) mlps.push_back(&mlp);
   const bool stacks_shared = block.shared && is_like_routed(block);
   if (stacks_shared) mlps.push_back(&*block.shared);
-  if (block.shared_gate && !stacks_shared) {
+  if (block.shared_gate && !stacks_shared && !sharing_.exists()) {
     throw SetupError(
         fmt::format("on the GPU a gated shared expert needs the width and format of the routed ones, "
                     "which {} lacks; use --device cpu",

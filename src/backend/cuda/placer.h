@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cuda/layers.h"
+#include "backend/cuda/ranks/sharing.h"
 #include "backend/cuda/residual_mix.h"
 #include "backend/cuda/weights/weight_store.h"
 #include "blocks/blocks.h"
@@ -16,8 +17,8 @@ namespace headrace::cuda {
 // block that the kernels cannot run.
 class Placer {
  public:
-  Placer(const CacheLayout& layout, const MixerMemory& memory, WeightStore& store)
-      : layout_(layout), memory_(memory), store_(store) {}
+  Placer(const CacheLayout& layout, const MixerMemory& memory, const Sharing& sharing, WeightStore& store)
+      : layout_(layout), memory_(memory), sharing_(sharing), store_(store) {}
 
   WeightStore& store() { return store_; }
 
@@ -50,6 +51,7 @@ class Placer {
 
   const CacheLayout& layout_;
   MixerMemory memory_;
+  Sharing sharing_;
   WeightStore& store_;
   std::map<std::string, Matrix> placed_;
   int saved_ = 0;

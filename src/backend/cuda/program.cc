@@ -17,11 +17,12 @@ struct Needs {
   int rank = 0;
   int logits = 0;
   size_t workspace = 0;
+  ShardMemory::Shape shard;
 
   void add(const Network& network, const StepLimits& limits) {
     tokens = std::max(tokens, limits.tokens);
     blocks = std::max(blocks, static_cast<int>(network.layers.size()));
-    logits = std::max(logits, network.head.rows);
+    logits = std::max(logits, shard.sharing.members * network.head.rows);
     add(network.head, limits);
     for (const Layer& layer : network.layers) std::visit([&](const auto& body) { add(body, limits); }, layer.body);
   }
@@ -65,8 +66,14 @@ struct Needs {
     add_workspace(wide::workspace_bytes(matrix, limits.tokens));
   }
 
-  // For an Mlp or ExpertWeights.
-  void add(const auto& weights, const StepLimits& limits) {
+  void add(const Mlp& mlp, const StepLimits& limits) { add_products(mlp, limits); }
+
+  void add(const ExpertWeights& experts, const StepLimits& limits) {
+    add_products(experts, limits);
+    shard.add(experts);
+  }
+
+  void add_products(const auto& weights, const StepLimits& limits) {
     add_workspace(NarrowStream::workspace_bytes(weights));
     add_workspace(wide::workspace_bytes(weights, limits.tokens));
   }
@@ -84,7 +91,8 @@ PassMemory carve_pass(Carver& carver, int hidden, const Needs& needs) {
           .mixed = carver.take_rows<bf16>(needs.tokens, needs.mixed),
           .narrow_state = take_bytes(NarrowStream::state_bytes(shape)),
           .low_rank_state = take_bytes(NarrowStream::state_bytes({needs.rank, 0})),
-          .workspace = take_bytes(needs.workspace)};
+          .workspace = take_bytes(needs.workspace),
+          .shard = ShardMemory::carve(carver, needs.shard)};
 }
 
 DrafterMemory carve_drafting(Carver& carver, const DeviceDrafter& drafter, int hidden, const StepLimits& limits) {
@@ -113,9 +121,11 @@ DrafterMemory carve_drafting(Carver& carver, const DeviceDrafter& drafter, int h
 
 Scratch carve_scratch(Carver& carver, const DeviceModel& model, const StepGeometry& geometry) {
   const StepLimits& limits = geometry.limits;
-  Needs needs;
+  Needs needs{.shard = {.sharing = model.sharing, .group_tokens = limits.tokens, .hidden = model.hidden}};
   needs.add(model.target, limits);
   if (model.drafter) needs.add(*model.drafter);
+  needs.shard.tokens = needs.tokens;
+  needs.shard.logits = int64_t{geometry.tile_tasks()} * needs.logits;
 
   Scratch scratch{.step = geometry.carve(carver), .pass = carve_pass(carver, model.hidden, needs)};
   scratch.pass.distinct_experts = scratch.step.distinct_experts;

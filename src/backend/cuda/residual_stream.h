@@ -4,6 +4,12 @@
 
 namespace headrace::cuda {
 
+// What routed experts read of each token.
+struct RoutedInput {
+  PerToken<const bf16> values;
+  PerToken<float> logits;  // The router's.
+};
+
 // The residual stream of one pass over the blocks, with the matrix products that read it and add to it. Every method
 // only queues kernels.
 //
@@ -28,6 +34,14 @@ class ResidualStream {
 
   // stream += experts(norm(stream)). Adds to *distinct_experts how many routed experts got a token.
   virtual void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) = 0;
+};
+
+// One that no other rank adds to.
+class LocalStream : public ResidualStream {
+ public:
+  // stream += the weighted sum of the routed experts that are held, with which no shared one is stacked. It takes no
+  // more workspace than add_experts(), and counts likewise.
+  virtual void add_routed(const ExpertWeights& experts, const RoutedInput& input, int* distinct_experts, Norm next) = 0;
 };
 
 }  // namespace headrace::cuda

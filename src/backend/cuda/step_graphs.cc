@@ -5,6 +5,7 @@
 
 #include "backend/cuda/drafter/drafting.h"
 #include "backend/cuda/forward.h"
+#include "backend/cuda/ranks/exchange.h"
 
 namespace headrace::cuda {
 namespace {
@@ -45,29 +46,38 @@ void StepGraphs::capture() {
     for (int drafts = 1; program_.model.drafter && drafts <= program_.model.drafter->max_drafts; ++drafts) {
       const ProposalShape shape = padded(ProposalShape{rows, drafts});
       if (proposing_.contains(shape)) continue;
-      proposing_[shape] = capture_graph(stream_, [&] { queue_proposals(program_, shape, stream_); });
+      proposing_[shape] = record([&] { queue_proposals(program_, shape, stream_); });
     }
   }
 }
 
+StepGraphs::Recording StepGraphs::record(const std::function<void()>& queue) const {
+  return {capture_graph(stream_, queue), program_.pass.exchange->take_traffic()};
+}
+
 void StepGraphs::capture(DecodeShape shape) {
   if (decoding_.contains(shape)) return;
-  const auto record = [&](auto... parts) {
-    return capture_graph(stream_, [&] { (parts(program_, {shape}, stream_), ...); });
-  };
-  decoding_[shape] = {record(queue_forward), record(queue_verdict),
-                      shape.tokens <= narrow::kMaxTokens ? record(queue_forward, queue_verdict) : nullptr};
+  const StepShape step{.decoding = shape, .agreed = {.tokens = shape.tokens}};
+  const auto of = [&](auto... parts) { return record([&] { (parts(program_, step, stream_), ...); }); };
+  decoding_[shape] = {of(queue_forward), of(queue_verdict),
+                      shape.tokens <= narrow::kMaxTokens ? of(queue_forward, queue_verdict) : Recording{}};
 }
 
+// One group may have the most rows and another the longest, so the graph is that of a step with both.
 const StepGraphs::Graphs* StepGraphs::find(const StepShape& shape) const {
-  const bool only_decodes = shape.decoding.rows > 0 && shape.prefill_rows == 0;
-  return only_decodes && !decoding_.empty() ? &decoding_.at(padded(shape.decoding)) : nullptr;
+  const auto [most_tokens, rows, row_tokens, prefills] = shape.agreed;
+  const int tokens = std::max(most_tokens, rows - 1 + row_tokens);
+  const bool has_graph = rows > 0 && !prefills && tokens <= max_tokens_ && !decoding_.empty();
+  return has_graph ? &decoding_.at(padded(DecodeShape{rows, tokens})) : nullptr;
 }
 
-void StepGraphs::replay(const Graph& graph) const { check(cudaGraphLaunch(graph.get(), stream_)); }
+void StepGraphs::replay(const Recording& recording) const {
+  check(cudaGraphLaunch(recording.graph.get(), stream_));
+  program_.pass.exchange->count(recording.traffic);
+}
 
 void StepGraphs::run(const StepShape& shape) const {
-  if (const Graphs* graphs = find(shape); graphs != nullptr && graphs->both) {
+  if (const Graphs* graphs = find(shape); graphs != nullptr && graphs->both.graph) {
     replay(graphs->both);
     propose(shape.proposals);
   } else if (shape.rows() > 0) {

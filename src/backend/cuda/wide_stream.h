@@ -6,7 +6,7 @@
 namespace headrace::cuda {
 
 // The residual stream for steps of many tokens. Each norm runs with the quantisation of the product that reads it.
-class WideStream final : public ResidualStream {
+class WideStream final : public LocalStream {
  public:
   WideStream(const wide::Stream& stream, const wide::Context& context) : stream_(stream), context_(context) {}
 
@@ -25,6 +25,11 @@ class WideStream final : public ResidualStream {
 
   void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) override {
     stream_ = wide::add_experts(experts, stream_, next, distinct_experts, context_);
+  }
+
+  void add_routed(const ExpertWeights& experts, const RoutedInput& input, int* distinct_experts, Norm next) override {
+    wide::add_routed(experts, input.values, input.logits, take(), distinct_experts, context_);
+    stream_.norm = next;
   }
 
  private:

@@ -122,7 +122,7 @@ class ChainDrafting : Drafting {
       pass.run(attention(0), memory.joint, *stream, network.norm_before(1));
     }
     pass.run(network.layers[1], *stream, network.final_norm);
-    stream->project(network.head, program.logits);
+    pass.make_logits(network.head, *stream, program.logits);
   }
 
   const DeviceChain& chain_;
@@ -160,7 +160,7 @@ class BlockDrafting : Drafting {
   // The head is read once for all these drafts. With a Markov head, each then needs the one before it.
   void draw(const Round& round, int first, int drafts) const {
     round.pass(round.tokens(drafts))
-        .multiply(network.head, starting_at(round.place(first), memory.slots), program.logits);
+        .make_logits(network.head, starting_at(round.place(first), memory.slots), program.logits);
     if (!block_.markov) return round.draw(first, drafts, program.logits);
     for (int draft = first; draft < first + drafts; ++draft) {
       const PerToken<float> logits = starting_at(round.place(draft - first), program.logits);
@@ -181,7 +181,7 @@ class BlockDrafting : Drafting {
                  round.stream);
     }
     pass.multiply(markov.project, markov.gate ? memory.gated : embedded, memory.markov_results);
-    add_logits(logits, memory.markov_results, network.head.rows, round.tokens(), round.stream);
+    add_logits(logits, memory.markov_results, markov.project.rows, round.tokens(), round.stream);
   }
 
   const DeviceBlock& block_;

@@ -108,17 +108,25 @@ void NarrowStream::add_experts(const ExpertWeights& experts, int* distinct_exper
                                    .norm_weight = latent->norm.weight,
                                    .weighted = workspace.latents,
                                    .squares = advance(next).squares};
-    add_routed(experts, {workspace.latents}, workspace, sum);
+    run_routed(experts, {workspace.latents}, /*just_routed=*/false, workspace, sum);
     narrow::multiply_into_stream({latent->up, {sum.weighted, false, sum.squares, latent->norm.epsilon}, dense()},
                                  advance(next), context_.stream);
   } else {
-    add_routed(experts, input, workspace, advance(next));
+    run_routed(experts, input, /*just_routed=*/!shared, workspace, advance(next));
   }
   if (shared) add_projection(shared->down, workspace.shared_activations, next);
 }
 
-void NarrowStream::add_routed(const ExpertWeights& experts, narrow::Input input, const ExpertWorkspace& workspace,
-                              const narrow::StreamUpdate& sum) const {
+void NarrowStream::add_routed(const ExpertWeights& experts, const RoutedInput& input, int* distinct_experts,
+                              Norm next) {
+  Carver carver(context_.workspace);
+  const ExpertWorkspace workspace(carver, experts);
+  narrow::route(experts, input.logits, context_.tokens, workspace.routing, distinct_experts, context_.stream);
+  run_routed(experts, {input.values}, /*just_routed=*/true, workspace, advance(next));
+}
+
+void NarrowStream::run_routed(const ExpertWeights& experts, narrow::Input input, bool just_routed,
+                              const ExpertWorkspace& workspace, const narrow::StreamUpdate& sum) const {
   const auto& [gate_up, down, activation] = experts.mlps;
   narrow::Groups groups{.tokens = context_.tokens,
                         .common_count = experts.has_shared() ? 1 : 0,
@@ -126,7 +134,7 @@ void NarrowStream::add_routed(const ExpertWeights& experts, narrow::Input input,
                         .routing = workspace.routing,
                         .max_routed = narrow::max_routed_groups(experts, context_.tokens.padded),
                         .routed_blocks = narrow::likely_routed_groups(experts, context_.tokens.padded),
-                        .just_routed = !experts.separate_shared && !experts.latent};
+                        .just_routed = just_routed};
   if (experts.scales_input) input.factors = workspace.routing->input_factors;
   narrow::multiply_gated({gate_up, input, groups}, down.cols, activation, workspace.activations, context_.stream);
   groups.just_routed = false;

@@ -9,7 +9,7 @@ namespace headrace::cuda {
 
 // The residual stream for steps of up to narrow::kMaxTokens tokens. Activations stay in BF16 against every weight
 // format.
-class NarrowStream final : public ResidualStream {
+class NarrowStream final : public LocalStream {
  public:
   struct Shape {
     int hidden = 0;
@@ -40,6 +40,7 @@ class NarrowStream final : public ResidualStream {
   void add_projection(const Matrix& matrix, PerToken<const bf16> in, Norm next) override;
   void add_mlp(const Mlp& mlp, Norm next) override;
   void add_experts(const ExpertWeights& experts, int* distinct_experts, Norm next) override;
+  void add_routed(const ExpertWeights& experts, const RoutedInput& input, int* distinct_experts, Norm next) override;
 
  private:
   struct ExpertWorkspace;
@@ -48,7 +49,7 @@ class NarrowStream final : public ResidualStream {
   narrow::Groups dense() const { return {.tokens = context_.tokens}; }
 
   // Runs the routed experts on `input`, and adds their weighted sum to `sum`.
-  void add_routed(const ExpertWeights& experts, narrow::Input input, const ExpertWorkspace& workspace,
+  void run_routed(const ExpertWeights& experts, narrow::Input input, bool just_routed, const ExpertWorkspace& workspace,
                   const narrow::StreamUpdate& sum) const;
 
   // Moves on to the stream as it will be after one more addition.

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <new>
 
+#include "backend/cuda/device.h"
 #include "backend/cuda/runtime/check.h"
 #include "core/portable.h"
 
@@ -23,7 +24,7 @@ SpillMemory::SpillMemory(int pages, int64_t page_bytes)
   std::vector<std::packaged_task<Piece()>> tasks;
   for (int first = 0; first < pages; first += piece_pages_) {
     const size_t bytes = std::min(piece_pages_, pages - first) * page_bytes;
-    pieces_.emplace_back(tasks.emplace_back([bytes] { return pin(bytes); }).get_future());
+    pieces_.emplace_back(tasks.emplace_back([bytes, gpu = current_gpu()] { return pin(bytes, gpu); }).get_future());
   }
   pinner_ = std::jthread([tasks = std::move(tasks)](const std::stop_token& stop) mutable {
     for (size_t i = 0; i < tasks.size() && !stop.stop_requested(); ++i) tasks[i]();
@@ -35,7 +36,8 @@ std::byte* SpillMemory::page(int index) const {
 }
 
 // The driver holds up other threads' calls while it pins, so the memory is made resident first.
-SpillMemory::Piece SpillMemory::pin(size_t bytes) {
+SpillMemory::Piece SpillMemory::pin(size_t bytes, int gpu) {
+  use_gpu(gpu);
   bytes = round_up(bytes, kHugePageBytes);
   Piece piece(static_cast<std::byte*>(std::aligned_alloc(kHugePageBytes, bytes)));
   if (!piece) throw std::bad_alloc();

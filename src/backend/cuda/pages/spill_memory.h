@@ -24,7 +24,7 @@ class SpillMemory {
   };
   using Piece = std::unique_ptr<std::byte, Release>;
 
-  static Piece pin(size_t bytes);
+  static Piece pin(size_t bytes, int gpu);
 
   int64_t page_bytes_;
   int piece_pages_;

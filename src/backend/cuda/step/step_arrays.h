@@ -103,6 +103,7 @@ struct ProposalShape {
 // What the host must know to queue a step's kernels.
 struct StepShape {
   DecodeShape decoding;
+  StepSize agreed;  // Of this group's step, and of those that share its routed experts.
   int prefill_rows = 0;
   int prefill_tokens = 0;
   int prefill_tasks = 0;

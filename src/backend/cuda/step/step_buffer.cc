@@ -37,10 +37,10 @@ StepBuffer::StepBuffer(const StepGeometry& geometry, const StepDescription& devi
   carve(memory_.get());
 }
 
-const StepShape& StepBuffer::upload(Step step, cudaStream_t stream) {
+const StepShape& StepBuffer::upload(Step step, const StepSize& agreed, cudaStream_t stream) {
   const int rows = static_cast<int>(step.size());
   invariant(rows <= geometry_.limits.rows, "a step has at most max_num_seqs rows");
-  shape_ = {.host_snapshots = host_.snapshots};
+  shape_ = {.agreed = agreed, .host_snapshots = host_.snapshots};
   counts_ = {};
   prefill_rows_.clear();
   *distinct_experts_ = 0;
@@ -58,10 +58,13 @@ const StepShape& StepBuffer::upload(Step step, cudaStream_t stream) {
     }
     if (described.decodes || row.draws) describe_draws(row, described);
   }
+  invariant(shape_.tokens() <= agreed.tokens && agreed.tokens <= geometry_.limits.tokens,
+            "the agreed size covers the step, and fits");
+  if (rows == 0 && agreed.tokens > 0) shape_.decoding = {.rows = 1, .tokens = 1};
   shape_.host_rows = prefill_rows_.data();
   *host_.header = {rows, shape_.prefill_tokens, counts_.scored, distinct_experts_};
 
-  if (rows > 0) upload_range(&device_.row(rows - 1), &host_.row(rows - 1), host_.pages + counts_.pages, stream);
+  upload_range(&device_.row(rows - 1), &host_.row(rows - 1), host_.pages + counts_.pages, stream);
   upload_range(device_.snapshots, host_.snapshots, host_.snapshots + counts_.snapshots, stream);
   upload_range(device_.tokens, host_.tokens, host_.tokens + shape_.prefill_tokens, stream);
   upload_range(device_.next_tokens, host_.next_tokens, host_.next_tokens + shape_.prefill_tokens, stream);
@@ -165,13 +168,18 @@ void StepBuffer::describe_draws(const Row& row, StepRow& described) {
   counts_.drawn += draws;
 }
 
-StepResult StepBuffer::collect() {
-  check(cudaEventSynchronize(done()));
+void StepBuffer::end(const Traffic& traffic, cudaStream_t stream) {
+  traffic_ = traffic;
+  check(cudaEventRecord(done(), stream));
+}
+
+StepResult StepBuffer::result() const {
   StepResult result{.runs = {runs_, runs_ + counts_.runs},
                     .scored = {scored_, scored_ + counts_.scored},
-                    .distinct_experts = *distinct_experts_};
+                    .distinct_experts = *distinct_experts_,
+                    .traffic = traffic_};
   result.drawn.reserve(counts_.drawn);
-  for (int i = 0; i < shape_.rows(); ++i) {
+  for (int i = 0; i < host_.header->rows; ++i) {
     const StepRow& row = host_.row(i);
     if (!row.draws) continue;
     result.drawn.insert(result.drawn.end(), row.drawn, row.drawn + row.run->count);

@@ -17,15 +17,16 @@ class StepBuffer {
   // `masks` is where the device will have those of a constrained step.
   StepBuffer(const StepGeometry& geometry, const StepDescription& device, const uint32_t* masks, bool traces_drafts);
 
-  // Describes `step` and queues the copies to the device.
-  const StepShape& upload(Step step, cudaStream_t stream);
+  // Describes `step` and queues the copies to the device. A group that is idle while others are not gets a dead row.
+  const StepShape& upload(Step step, const StepSize& agreed, cudaStream_t stream);
   const StepShape& shape() const { return shape_; }
 
-  // Marks the end of the step's work.
+  // Marks the end of the step's work, which exchanged so much.
+  void end(const Traffic& traffic, cudaStream_t stream);
   cudaEvent_t done() const { return done_.get(); }
 
-  // Waits for that mark.
-  StepResult collect();
+  // Once that mark has been reached.
+  StepResult result() const;
 
  private:
   void check_row(const Row& row) const;
@@ -48,6 +49,7 @@ class StepBuffer {
   Event done_ = make_event();
 
   StepShape shape_;
+  Traffic traffic_;
   std::vector<DeviceRow> prefill_rows_;
   struct Counts {
     int pages = 0;

@@ -8,6 +8,7 @@
 #include <future>
 #include <thread>
 
+#include "backend/cuda/device.h"
 #include "backend/cuda/runtime/handles.h"
 #include "backend/cuda/weights/convert.h"
 #include "core/error.h"
@@ -150,7 +151,8 @@ void WeightStore::load(const std::function<void(int64_t, int64_t)>& on_progress)
 
   std::atomic<size_t> next = 0;
   std::atomic<int64_t> done = 0;
-  const auto upload_slabs = [&] {
+  const auto upload_slabs = [&, gpu = current_gpu()] {
+    use_gpu(gpu);
     Uploader uploader(largest * sizeof(float));
     for (size_t i = next++; i < slabs_.size(); i = next++) {
       uploader.upload(slabs_[i]);

@@ -16,6 +16,12 @@ __global__ void normalize_kernel(Stream in, Encodings out, std::span<Counter> cl
   normalize_token(in, out, token, [&](int channel) { return ChannelRun::load(in.residual[token] + channel); });
 }
 
+__global__ void clear_kernel(std::span<Counter> counters) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  clear_counters(counters);
+}
+
 __global__ void encode_kernel(PerToken<const bf16> in, int width, Encodings out, TokenCount tokens) {
   const int token = token_from_end();
   if (begin_token(tokens, token)) encode_row(in, width, out, token);
@@ -48,6 +54,10 @@ void normalize(const Stream& in, const Encodings& out, std::span<Counter> cleare
   const Stream read{in.source.data != nullptr ? in.source : in.residual, in.hidden, in.norm};
   launch(normalize_kernel, block_per_token(context.tokens, in.hidden), context.stream, read, out, cleared,
          context.tokens);
+}
+
+void clear(std::span<Counter> counters, const Context& context) {
+  launch(clear_kernel, {dim3(1), dim3(kMaxTokenWarps * kWarpSize)}, context.stream, counters);
 }
 
 void encode(PerToken<const bf16> in, int width, const Encodings& out, const Context& context) {

@@ -64,6 +64,8 @@ struct Encodings {
 // Also sets `cleared` to zero, which saves the kernels that count a launch.
 void normalize(const Stream& in, const Encodings& out, std::span<Counter> cleared, const Context& context);
 
+void clear(std::span<Counter> counters, const Context& context);
+
 void encode(PerToken<const bf16> in, int width, const Encodings& out, const Context& context);
 
 }  // namespace headrace::cuda::wide

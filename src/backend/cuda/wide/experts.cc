@@ -110,6 +110,29 @@ class Router {
   Logits logits_;
 };
 
+// The way from a token's logits to the terms of its sum.
+struct PickedExperts {
+  PickedExperts(Carver& carver, const ExpertWeights& weights, int tokens)
+      : experts(weights),
+        mlps(carver, experts.mlps, int64_t{tokens} * experts.picks(), tokens),
+        outputs(carver.take_rows<bf16>(tokens * experts.picks(), experts.mlps.gate_up.cols)),
+        picks{mlps.lists(), carver.take<float>(int64_t{tokens} * experts.picks())} {
+    if (experts.scales_input) picks.input_factors = carver.take<float>(int64_t{tokens} * experts.picks());
+  }
+
+  MlpProducts products(const ActivationsView& input) const {
+    const float token_share = static_cast<float>(experts.active) / static_cast<float>(experts.routed);
+    return mlps.products(input, token_share, experts.picks(), picks.input_factors, outputs);
+  }
+
+  Terms terms() const { return {outputs, picks.weights, experts.picks()}; }
+
+  const ExpertWeights& experts;
+  ListedMlps mlps;
+  PerToken<bf16> outputs;
+  Picks picks;
+};
+
 class ExpertLayer {
  public:
   ExpertLayer(Carver& carver, const ExpertWeights& experts, int tokens)
@@ -119,27 +142,23 @@ class ExpertLayer {
         router_input_(normalized_.add(carver, experts.router, tokens).view()),
         input_(normalized_.add(carver, experts.latent ? experts.latent->down : experts.mlps.gate_up, tokens).view()),
         router_(carver, experts.router, tokens),
-        mlps_(carver, experts.mlps, int64_t{tokens} * experts.picks(), tokens),
-        outputs_(carver.take_rows<bf16>(tokens * experts.picks(), experts.mlps.gate_up.cols)) {
-    picks_ = {mlps_.lists(), carver.take<float>(int64_t{tokens} * experts.picks())};
-    if (experts.scales_input) picks_.input_factors = carver.take<float>(int64_t{tokens} * experts.picks());
+        picked_(carver, experts, tokens) {
     if (experts.separate_shared) carve_shared(carver, *experts.separate_shared, tokens);
     if (experts.latent) carve_latent(carver, *experts.latent, tokens);
   }
 
   Stream add_to(const Stream& stream, Norm next, int* distinct_experts, const Context& context) const {
-    normalize(stream, normalized_, mlps_.counters(), context);
-    route(experts_, router_.run(router_input_, context), picks_, distinct_experts, context);
+    normalize(stream, normalized_, picked_.mlps.counters(), context);
+    route(experts_, router_.run(router_input_, context), picked_.picks, distinct_experts, context);
 
     const ActivationsView input = experts_.latent ? enter_latent(*experts_.latent, context) : input_;
-    const float token_share = static_cast<float>(experts_.active) / static_cast<float>(experts_.routed);
-    run_mlps(mlps_.products(input, token_share, experts_.picks(), picks_.input_factors, outputs_), context);
-    Combination sum{.picked = {outputs_, picks_.weights, experts_.picks()}};
+    run_mlps(picked_.products(input), context);
+    Combination sum{.picked = picked_.terms()};
     if (experts_.latent) {
       leave_latent(*experts_.latent, sum, stream, context);
       sum = {};
     }
-    if (experts_.separate_shared) sum.shared = {shared_.output, picks_.shared_weights, 1};
+    if (experts_.separate_shared) sum.shared = {shared_.output, picked_.picks.shared_weights, 1};
 
     if (stream.source.data != nullptr) {  // The next block will not read the residual as it is.
       combine(sum, stream, {}, context);
@@ -167,7 +186,7 @@ class ExpertLayer {
     shared_.input = normalized_.add(carver, mlp.gate_up, tokens).view();
     shared_.gated = carve_gated(carver, mlp, tokens);
     shared_.output = carver.take_rows<bf16>(tokens, mlp.gate_up.cols);
-    picks_.shared_weights = carver.take<float>(tokens);
+    picked_.picks.shared_weights = carver.take<float>(tokens);
   }
 
   void carve_latent(Carver& carver, const ExpertLatent& latent, int tokens) {
@@ -180,8 +199,9 @@ class ExpertLayer {
 
   void run_mlps(const MlpProducts& routed, const Context& context) const {
     if (!experts_.separate_shared) return run_in_turn(routed, context);
-    run_side_by_side({*experts_.separate_shared, shared_.input, shared_.gated, shared_.output, mlps_.shared_counters()},
-                     routed, context);
+    run_side_by_side(
+        {*experts_.separate_shared, shared_.input, shared_.gated, shared_.output, picked_.mlps.shared_counters()},
+        routed, context);
   }
 
   ActivationsView enter_latent(const ExpertLatent& latent, const Context& context) const {
@@ -202,9 +222,7 @@ class ExpertLayer {
   ActivationsView router_input_;
   ActivationsView input_;
   Router router_;
-  ListedMlps mlps_;
-  PerToken<bf16> outputs_;
-  Picks picks_;
+  PickedExperts picked_;
 
   struct {
     ActivationsView input;
@@ -252,6 +270,19 @@ Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next
   Carver carver(context.workspace);
   const int tokens = context.tokens.padded;
   return ExpertLayer(carver, arranged_for(tokens, experts), tokens).add_to(stream, next, distinct_experts, context);
+}
+
+void add_routed(const ExpertWeights& experts, PerToken<const bf16> in, PerToken<float> logits, const Stream& out,
+                int* distinct_experts, const Context& context) {
+  Carver carver(context.workspace);
+  const Matrix& reader = experts.mlps.gate_up;
+  const Reencoded input(carver, reader, in, context.tokens.padded);
+  const PickedExperts picked(carver, experts, context.tokens.padded);
+  clear(picked.mlps.counters(), context);
+  route(experts, {logits}, picked.picks, distinct_experts, context);
+  if (Reencoded::needs_copy(reader)) encode(in, reader.cols, input.copy, context);
+  run_in_turn(picked.products(input.view), context);
+  combine({.picked = picked.terms()}, out, {}, context);
 }
 
 void run_expert_batches(const Mlp& mlps, const ExpertBatches& in, PerToken<bf16> out, const Context& context) {

@@ -60,6 +60,10 @@ void add_mlp(const Mlp& mlp, const Stream& stream, const Context& context);
 Stream add_experts(const ExpertWeights& experts, const Stream& stream, Norm next, int* distinct_experts,
                    const Context& context);
 
+// residual += the routed experts' part of that, for the given inputs and router logits, and at the experts' own width.
+void add_routed(const ExpertWeights& experts, PerToken<const bf16> in, PerToken<float> logits, const Stream& out,
+                int* distinct_experts, const Context& context);
+
 // The experts of add_experts() alone, without routing or weights: out[row] = mlps_g(in.rows[row]) for the rows that
 // group g has. Other rows are left alone, and context.tokens is ignored.
 void run_expert_batches(const Mlp& mlps, const ExpertBatches& in, PerToken<bf16> out, const Context& context);
