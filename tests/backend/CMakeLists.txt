@@ -1,5 +1,5 @@
-headrace_library(backend_rig SOURCES rig.cc script.cc states.cc subject.cc thread_ranks.cc tiny_drafters.cc
-                                     tiny_models.cc
+headrace_library(backend_rig SOURCES rig.cc script.cc shard_play.cc states.cc subject.cc thread_ranks.cc
+                                     tiny_drafters.cc tiny_models.cc
   PUBLIC headrace_backend GTest::gtest)
 target_include_directories(headrace_backend_rig PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 

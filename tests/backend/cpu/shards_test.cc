@@ -1,12 +1,11 @@
 // CPU ranks against one rank.
-#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "backend/arena.h"
-#include "backend/script.h"
+#include "backend/shard_play.h"
 #include "backend/subject.h"
 #include "backend/thread_ranks.h"
 #include "blocks/cost.h"
@@ -17,97 +16,9 @@ namespace {
 
 constexpr int kMostMembers = 4;
 constexpr int kLanes = 3;
-constexpr int kPassTokens = 20;  // Steps take several passes, and the groups different numbers of them.
-constexpr int kDrawn = 12;
 
 const std::vector<RankLayout> kExpertLayouts = {{2, 1, false}, {2, 1, true}, {4, 1, false}, {4, 1, true},
                                                 {1, 2, false}, {1, 2, true}, {2, 2, false}, {2, 2, true}};
-
-std::string describe(const RankLayout& layout) {
-  return fmt::format("tp {} x dp {}{}", layout.tensor, layout.data, layout.split_experts ? ", experts split" : "");
-}
-
-// The second group idles while the first prefills, prefills while it decodes, and decodes on when it has ended.
-struct Workload {
-  int first_step;
-  std::vector<int> prompt_lengths;
-};
-const std::vector<Workload> kWorkloads = {{0, {30, 1, 9}}, {4, {86, 5}}};
-
-struct Outcome {
-  Scores scores, drafts;
-};
-
-std::vector<Row> next_rows(Rig& rig, Script& script, const Workload& work, int step) {
-  std::vector<Row> rows;
-  for (int lane = 0; step >= work.first_step && lane < std::ssize(work.prompt_lengths); ++lane) {
-    const int length = work.prompt_lengths[lane];
-    Attempt attempt = nth_attempt(step - work.first_step + 5 * lane);
-    attempt.proposes = lane == 1 ? 1 : kMaxDrafts;
-    if (rig[lane].position < length) {
-      rows.push_back(script.prefill(lane, length / 2 + 1, attempt.proposes));
-    } else if (script.position(lane) < length + kDrawn) {
-      rows.insert(rows.begin(), script.decode(lane, attempt));
-    }
-  }
-  return rows;
-}
-
-// With two steps in flight.
-Outcome play(const Model& model, const Workload& work, Collectives* collectives, Poison poison = Poison::kNan) {
-  Rig rig(Device::kCpu, model,
-          {.max_num_seqs = kLanes,
-           .max_num_batched_tokens = kPassTokens,
-           .max_drafts = kMaxDrafts,
-           .trace_drafts = true,
-           .poison = poison,
-           .collectives = collectives,
-           .ranks_on_host = model.place.layout.ranks()});
-  Script script(rig, model);
-  for (int lane = 0; lane < std::ssize(work.prompt_lengths); ++lane) script.seat(lane, work.prompt_lengths[lane]);
-  for (int step = 0;; ++step) {
-    const std::vector<Row> rows = next_rows(rig, script, work, step);
-    StepSize agreed = StepSize::of(rows);
-    if (collectives != nullptr) {
-      for (const StepSize& size : gather_values(*collectives, model.place, Scope::kAll, agreed)) agreed.cover(size);
-    }
-    if (agreed.tokens == 0 && step > kWorkloads.back().first_step) break;
-    rig.submit(rows, agreed);
-  }
-  rig.drain();
-  EXPECT_TRUE(script.was_followed());
-
-  Outcome outcome{.scores = rig.all_scores()};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (const auto& [anchor, proposal] : rig[lane].proposals) {
-      for (const TracedDraft& draft : proposal) outcome.drafts.push_back(draft.draw);
-    }
-  }
-  return outcome;
-}
-
-// The calls that reach beyond the group.
-Trace shared_part(Trace trace) {
-  std::erase_if(trace, [](const CollectiveCall& call) { return call.scope == Scope::kGroup; });
-  return trace;
-}
-
-// Returns each group's outcome, which all its members must have to the bit.
-std::vector<Outcome> play_ranks(const Model& model, const RankLayout& layout, Poison poison = Poison::kNan) {
-  std::vector<Outcome> outcomes(layout.ranks());
-  const std::vector<Trace> traces = run_ranks(layout, [&](RankPlace place, Collectives& collectives) {
-    outcomes[place.rank] = play(shard(model, place), kWorkloads[place.group()], &collectives, poison);
-  });
-  std::vector<Outcome> groups;
-  for (RankPlace place{layout}; place.rank < layout.ranks(); ++place.rank) {
-    if (place.member() == 0) groups.push_back(outcomes[place.rank]);
-    EXPECT_TRUE(identical(outcomes[place.rank].scores, groups.back().scores));
-    EXPECT_TRUE(identical(outcomes[place.rank].drafts, groups.back().drafts));
-    EXPECT_TRUE(traces[place.rank] == traces[place.rank - place.member()]);
-    EXPECT_TRUE(shared_part(traces[place.rank]) == shared_part(traces[0]));
-  }
-  return groups;
-}
 
 double largest_error(const Scores& actual, const Scores& expected) {
   if (tokens_of(actual) != tokens_of(expected)) return INFINITY;
@@ -125,18 +36,14 @@ class Shards : public ::testing::TestWithParam<Case> {
     return tiny_model(GetParam().family, format, GetParam().drafter, kMostMembers);
   }
 
-  static std::vector<Outcome> play_alone(const Model& of) {
-    return {play(of, kWorkloads[0], nullptr), play(of, kWorkloads[1], nullptr)};
-  }
-
   // In fp32 only the order of sums differs.
   void expect_logprobs_of_one_rank(std::vector<RankLayout> layouts) const {
     constexpr double kTolerance = 1e-4;
     if (count_expert_blocks(model) == 0) std::erase_if(layouts, std::mem_fn(&RankLayout::split_experts));
-    const std::vector<Outcome> expected = play_alone(model);
+    const std::vector<Outcome> expected = play_on_one_cpu(model);
     for (const RankLayout& layout : layouts) {
       SCOPED_TRACE(describe(layout));
-      const std::vector<Outcome> groups = play_ranks(model, layout);
+      const std::vector<Outcome> groups = play_ranks(Device::kCpu, model, layout);
       for (int group = 0; group < layout.data; ++group) {
         EXPECT_LT(largest_error(groups[group].scores, expected[group].scores), kTolerance);
         EXPECT_LT(largest_error(groups[group].drafts, expected[group].drafts), kTolerance);
@@ -154,8 +61,8 @@ TEST_P(Families, GiveTheLogprobsOfOneRankInEveryLayout) { expect_logprobs_of_one
 
 TEST_P(Families, IgnorePoison) {
   const RankLayout layout{2, 2, count_expert_blocks(model) > 0};
-  const std::vector<Outcome> clean = play_ranks(model, layout, Poison::kZero);
-  const std::vector<Outcome> poisoned = play_ranks(model, layout, Poison::kHuge);
+  const std::vector<Outcome> clean = play_ranks(Device::kCpu, model, layout, Poison::kZero);
+  const std::vector<Outcome> poisoned = play_ranks(Device::kCpu, model, layout, Poison::kHuge);
   for (int group = 0; group < layout.data; ++group) EXPECT_TRUE(identical(poisoned[group].scores, clean[group].scores));
 }
 
@@ -183,10 +90,10 @@ class Formats : public Shards {};
 
 // Each side has the error of rounding its activations, and the format's error against fp32 adds that of the weights.
 TEST_P(Formats, DifferFromOneRankByLessThanFromFp32) {
-  const std::vector<Outcome> expected = play_alone(model);
-  const std::vector<Outcome> exact = play_alone(model_in(WeightFormat::kFloat32));
+  const std::vector<Outcome> expected = play_on_one_cpu(model);
+  const std::vector<Outcome> exact = play_on_one_cpu(model_in(WeightFormat::kFloat32));
   for (const RankLayout& layout : {RankLayout{4, 1, true}, {2, 2, false}}) {
-    const std::vector<Outcome> groups = play_ranks(model, layout);
+    const std::vector<Outcome> groups = play_ranks(Device::kCpu, model, layout);
     for (int group = 0; group < layout.data; ++group) {
       EXPECT_LT(mean_error(groups[group].scores, expected[group].scores, model),
                 mean_error(expected[group].scores, exact[group].scores, model))

@@ -1,4 +1,5 @@
 add_subdirectory(attention)
 add_subdirectory(delta_rule)
 add_subdirectory(narrow)
+add_subdirectory(ranks)
 add_subdirectory(wide)
