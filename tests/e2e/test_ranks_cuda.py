@@ -20,7 +20,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.mpi]
 
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
 LIMITS = ("--max-model-len", 64, "--max-num-seqs", 96, "--max-num-batched-tokens", 384)
-DEVICE = "cuda"
 
 
 def changed(config, **settings):
@@ -69,7 +68,7 @@ def test_ranks_match_the_oracle(tmp_path, name, layout):
         config = {"model": str(drafter), "num_speculative_tokens": 2, "enable_adaptive_verification": False}
         flags += ["--speculative-config", json.dumps(config)]
 
-    with serve(folder, DEVICE, "bf16", *flags) as server:
+    with serve(folder, "cuda", "bf16", *flags) as server:
         traces = trace(server, random_prompts([9], TOKENIZER_SIZE, seed=1), max_tokens=3)
         traces += trace(server, random_prompts([1, 2, 5, 13, 22] * 19, TOKENIZER_SIZE, seed=2), max_tokens=4)
         if drafts:
@@ -77,7 +76,7 @@ def test_ranks_match_the_oracle(tmp_path, name, layout):
     assert server.process.returncode == 0
     stored = format_of(MODELS[name])
     bound = "fp8" if stored and stored.has_fp8_inputs else "bf16"
-    assert not disagreements(Oracle(folder, DEVICE), bound, {"all": traces}, f"{name} {layout}")
+    assert not disagreements(Oracle(folder, "cpu"), bound, {"all": traces}, f"{name} {layout}")
 
 
 def test_more_ranks_than_gpus_are_refused(tiny_checkpoint):
