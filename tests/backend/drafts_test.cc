@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "backend/script.h"
@@ -186,6 +187,58 @@ TEST_P(GuessedDrafts, ADrawThatIsNotFiniteStopsOnlyItsLane) {
   EXPECT_EQ(rig[0].runs[3].count, 0);
   EXPECT_FALSE(rig[0].scores.back().finite);
   EXPECT_TRUE(identical(rig[1].scores, healthy[1].scores));
+}
+
+// The tokens before it give it the weight zero in attention, but zero times NaN is NaN.
+TEST_P(GuessedDrafts, ARejectedDraftThatIsNotFiniteChangesNothing) {
+  const auto run = [&](int lanes, std::optional<Token> wrong_draft) {
+    Rig rig = make_rig(Poison::kNan);
+    Script script(rig, model);
+    start(rig, script, lanes);
+    for (int step = 0; step < 8; ++step) {
+      std::vector<Row> rows(lanes);
+      for (int lane = 0; lane < lanes; ++lane) {
+        const int right = (step + lane) % 4;
+        const int wrong = script.position(lane) + 1 + right;
+        rows[lane] = script.decode(lane, {.kind = Attempt::Kind::kLong, .drafts = 4, .right = right});
+        Guess& guess = rows[lane].guess;
+        if (wrong_draft) guess.tokens[wrong - guess.position] = *wrong_draft;
+      }
+      rig.submit(rows);
+    }
+    rig.drain();
+    EXPECT_TRUE(script.was_followed()) << "in a batch of " << lanes;
+    return rig.all_scores();
+  };
+  const Scores alone = run(1, std::nullopt);
+  const Scores together = run(kLanes, std::nullopt);
+
+  const auto is_unused = [&](Token token) { return std::ranges::count(together, token, &ScoredToken::token) == 0; };
+  const Token spoiled = *std::ranges::find_if(std::views::iota(Token{0}), is_unused);
+  const std::vector<float> table = spoil_embedding(model, spoiled);
+  expect_agreement("alone", run(1, spoiled), alone);
+  expect_agreement("together", run(kLanes, spoiled), together);
+}
+
+// The GPU's bounds leave room for rounding, and must still catch a rollback to the wrong token: by the window of every
+// block, and by the matrices of the first. FP8's rounding can hide the latter, but every format runs the same kernel.
+TEST_P(GuessedDrafts, AStateThatIsOneTokenOffIsOutOfTheGpusBounds) {
+  const std::vector<double> bounds = state_bounds(Device::kCuda);
+  if (bounds.empty()) GTEST_SKIP() << "no state";
+  Rig rig = make_rig(std::nullopt);
+  Script script(rig, model);
+  start(rig, script, 1);
+  rig.drain();
+  for (States before = states_of(rig, 0); rig[0].position < kTinyPositions;) {
+    rig.run({script.decode(0, {})});
+    States after = states_of(rig, 0);
+    for (size_t i = 0; i < bounds.size(); ++i)
+      ASSERT_GT(relative_error(before[i].window, after[i].window), 2 * bounds[i]);
+    if (format != WeightFormat::kFp8Block) {
+      ASSERT_GT(relative_error(before[0].matrices, after[0].matrices), 2 * bounds[0]);
+    }
+    before = std::move(after);
+  }
 }
 
 using ::testing::ValuesIn;

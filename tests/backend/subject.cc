@@ -81,19 +81,24 @@ void Subject::expect_agreement(std::string_view what, const Scores& actual, cons
 }
 
 // On the CPU only the test's own replay of the ring may round differently. On the GPU the bound is five times the
-// relative rounding of BF16, or three times that of E4M3's mean. After a block of experts, where nearly tied ones may
-// have changed places for a recent token, it still tells a window that is one token off, whose error is above 1.
+// relative rounding of BF16, or three times that of E4M3's mean. After a block of experts, nearly tied ones may have
+// changed places for a recent token.
+std::vector<double> Subject::state_bounds(Device on) const {
+  std::vector<double> bounds;
+  double bound = on == Device::kCpu ? 1e-6 : format == WeightFormat::kFp8Block ? 0.1 : 0.02;
+  for (const Block& block : model.blocks) {
+    if (on != Device::kCpu && std::holds_alternative<Experts>(block)) bound = 0.5;
+    if (std::holds_alternative<DeltaRule>(block)) bounds.push_back(bound);
+  }
+  return bounds;
+}
+
 void Subject::expect_agreement(std::string_view what, const States& actual, const States& expected) const {
   ASSERT_EQ(actual.size(), expected.size()) << what;
-  double bound = device == Device::kCpu ? 1e-6 : format == WeightFormat::kFp8Block ? 0.1 : 0.02;
-  for (size_t block = 0, index = 0; block < model.blocks.size(); ++block) {
-    if (device != Device::kCpu && std::holds_alternative<Experts>(model.blocks[block])) bound = 0.5;
-    if (!std::holds_alternative<DeltaRule>(model.blocks[block])) continue;
-    EXPECT_LE(relative_error(actual[index].matrices, expected[index].matrices), bound)
-        << what << ": state of block " << block;
-    EXPECT_LE(relative_error(actual[index].window, expected[index].window), bound)
-        << what << ": window of block " << block;
-    ++index;
+  const std::vector<double> bounds = state_bounds(device);
+  for (size_t i = 0; i < bounds.size(); ++i) {
+    EXPECT_LE(relative_error(actual[i].matrices, expected[i].matrices), bounds[i]) << what << ": state " << i;
+    EXPECT_LE(relative_error(actual[i].window, expected[i].window), bounds[i]) << what << ": window " << i;
   }
 }
 

@@ -40,6 +40,8 @@ class Subject : public ::testing::TestWithParam<Case> {
 
   // The mean error that two runs on the GPU may show.
   double tolerance() const;
+  // The relative error that two runs may show in each delta-rule block's state.
+  std::vector<double> state_bounds(Device on) const;
 
   Device device = GetParam().device;
   Family family = GetParam().family;

@@ -43,7 +43,14 @@ void append_as(const KvCache& cache, int position, int tokens, Rows keys, Rows v
   for (int head = 0; head < shape.kv_heads; ++head) {
     const Tile<T> tile = tile_at<T>(cache, position, head);
     for (int i = 0; i < tokens; ++i) {
-      append_token(shape, tile, first + i, keys[i] + head * shape.key_size, values[i] + head * shape.value_size);
+      const float* key = keys[i] + head * shape.key_size;
+      if (const int last = shape.key_size - 1; std::isnan(key[last])) {
+        // That channel spoils all that see the token. A NaN value would also spoil those before, which weigh it with 0.
+        append_token(shape, tile, first + i, kZeros, kZeros);
+        tile.keys[panel_index<T>(last, first + i)] = hwy::ConvertScalarTo<T>(key[last]);
+      } else {
+        append_token(shape, tile, first + i, key, values[i] + head * shape.value_size);
+      }
     }
     // Values are multiplied two tokens at a time, so the last one's partner must be a number.
     if ((first + tokens) % 2 == 1) append_token(shape, tile, first + tokens, kZeros, kZeros);

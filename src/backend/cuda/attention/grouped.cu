@@ -54,6 +54,7 @@ struct Head {
   Norm norm;
   bool rotates = false;
   float factor = 1;
+  const bf16* key = nullptr;  // Of a value.
 };
 
 __device__ Head find_head(const GroupedAttentionArgs& args, int index, int token, int position, bf16* queries,
@@ -68,8 +69,8 @@ __device__ Head find_head(const GroupedAttentionArgs& args, int index, int token
             temperature(args, position)};
   }
   if (value < 0) return {args.keys[token] + key * size, cached + key * size, args.key_norm, true};
-  if (value < kv_heads) return {args.values[token] + value * size, cached + key * size};
-  return {};
+  if (value >= kv_heads) return {};
+  return {.from = args.values[token] + value * size, .to = cached + key * size, .key = args.keys[token] + value * size};
 }
 
 // A block takes some heads of the span's token number `index`, which lives at `place`. A thread takes two pieces of a
@@ -100,6 +101,8 @@ __device__ void rotate_and_append_token(const GroupedAttentionArgs& args, const 
     return Floats::of(head.from != nullptr ? load_piece(head.from + column) : uint4{});
   };
   Floats pieces[] = {load(columns[0]), load(columns[1])};
+  // A NaN key spoils all that see it. A NaN value would also spoil the tokens before it, which weigh it with zero.
+  if (head.key != nullptr && isnan(float{*head.key})) pieces[0] = pieces[1] = {};
   norm.apply(pieces);
   if (head.rotates && pair < pairs) rotate(pieces, rotations + pair);
   pieces[0].scale(head.factor);

@@ -38,6 +38,8 @@ class RotaryPart {
     word_ = pack_bf16(mine.x, mine.y);
   }
 
+  __device__ bool is_nan() const { return isnan(unpack_bf16(word_).x); }  // This lane's first.
+
   __device__ void store(bf16* to) const { reinterpret_cast<uint32_t*>(to)[lane_index()] = word_; }
 
  private:
@@ -57,8 +59,10 @@ class Latent {
   __device__ void normalize(const Normalizer& norm) {
     Floats latent[] = {Floats::of(pieces_[0]), Floats::of(pieces_[1])};
     norm.apply(latent);
-    pieces_[0] = latent[0].rounded();
-    pieces_[1] = latent[1].rounded();
+    // A NaN key spoils all that see it. A NaN value would also spoil the tokens before it, which weigh it with zero.
+    const bool is_spoiled = shared_key_.is_nan();
+    pieces_[0] = is_spoiled ? uint4{} : latent[0].rounded();
+    pieces_[1] = is_spoiled ? uint4{} : latent[1].rounded();
   }
 
   __device__ void rotate(const float* frequencies, int position) { shared_key_.rotate(frequencies, position); }
