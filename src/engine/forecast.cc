@@ -35,7 +35,8 @@ int Forecast::read(std::span<const Token> tokens, int budget) {
   return count;
 }
 
-// A guess is verified only if it has foreseen the tokens in flight, and then it takes the proposal's place.
+// A guess is verified only if it has foreseen the tokens in flight, and then it takes the proposal's place. Unless the
+// policy adapts, no chance has a say, since chances depend on earlier sequences.
 Prospect Forecast::of_row(const Row& row, std::span<const Token> tokens) {
   const Prospect proposed = of_proposal(proposes_);
   int match = automaton_.match_length();
@@ -43,7 +44,7 @@ Prospect Forecast::of_row(const Row& row, std::span<const Token> tokens) {
 
   float holds = 1;
   for (int unseen = tokens_in_flight(row, tokens); unseen > 0; --unseen) holds *= chance_after_match(match++);
-  if (proposed.count > 0 && chance_after_match(match) < proposed.chances[0]) return proposed;
+  if (speculation_.adaptive && chance_after_match(match) < proposed.chances[0]) return proposed;
 
   Prospect both;
   for (float guessed = holds; both.count < speculation_.max_drafts; ++both.count) {

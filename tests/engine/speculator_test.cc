@@ -213,6 +213,23 @@ TEST(Speculator, AsksAConfidenceHeadToCutOnlyWhenItAdapts) {
   EXPECT_EQ(Simulation(kSparse, workload, fixed(kDrafter)).largest_min_confidence(), 0);
 }
 
+// On a GPU the sizes of a sequence's steps choose its rounding.
+TEST(Forecast, EarlierSequencesDecideBetweenGuessAndProposalOnlyWhenItAdapts) {
+  const auto guesses = [](const Speculation& speculation, bool guesses_were_right) {
+    const std::vector<Token> tokens(100, 7);
+    Acceptance common;
+    for (int trial = 0; trial < 100; ++trial) common.after_match(99).record(guesses_were_right);
+    Forecast forecast(speculation, common, 100);
+    forecast.read(tokens, 100);
+    forecast.launched({.proposes = 3});
+    return forecast.of_row({.phase = Phase::kDecode, .position = 99}, tokens).guess.count > 0;
+  };
+  EXPECT_TRUE(guesses(kDrafter, true));
+  EXPECT_FALSE(guesses(kDrafter, false));
+  EXPECT_TRUE(guesses(fixed(kDrafter), true));
+  EXPECT_TRUE(guesses(fixed(kDrafter), false));
+}
+
 TEST(Forecast, ReadsALongPromptInSlicesAndGuessesOnlyWhenItHasCaughtUp) {
   const std::vector<Token> tokens(1000, 7);
   const Row row{.phase = Phase::kDecode, .position = 999};
