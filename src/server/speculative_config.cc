@@ -45,7 +45,8 @@ constexpr auto kIdleKeys = std::to_array<std::string_view>({"attention_backend",
                                                             "suffix_decoding_max_tree_depth",
                                                             "use_local_argmax_reduction"});
 
-constexpr std::pair<const char*, const char*> kTrtllmKeys[] = {{"num_nextn_predict_layers", "num_speculative_tokens"},
+constexpr std::pair<const char*, const char*> kTrtllmKeys[] = {{"decoding_type", "method"},
+                                                               {"num_nextn_predict_layers", "num_speculative_tokens"},
                                                                {"max_draft_len", "num_speculative_tokens"},
                                                                {"max_matching_ngram_size", "prompt_lookup_max"},
                                                                {"speculative_model", "model"},
@@ -97,15 +98,18 @@ class Keys {
 
  private:
   void rename_trtllm_keys() {
+    if (std::optional<std::string> type = text("decoding_type")) {
+      std::ranges::transform(*type, type->begin(), [](unsigned char letter) { return std::tolower(letter); });
+      rest_["decoding_type"] = *type == "eagle" ? "eagle3" : *type;
+    }
     for (const auto& [theirs, ours] : kTrtllmKeys) {
       const auto found = rest_.find(theirs);
       if (found == rest_.end()) continue;
+      if (rest_.contains(ours) && rest_[ours] != *found) {
+        refuse(fmt::format("has `{}`, which means `{}`, and also gives that another value", theirs, ours));
+      }
       rest_[ours] = *found;
       rest_.erase(found);
-    }
-    if (std::optional<std::string> type = text("decoding_type")) {
-      std::ranges::transform(*type, type->begin(), [](unsigned char letter) { return std::tolower(letter); });
-      rest_["method"] = *type == "eagle" ? "eagle3" : *type;
     }
   }
 

@@ -225,6 +225,8 @@ def run(*words):
         ({"method": "mtp", "num_speculative_tokens": 0}, "`num_speculative_tokens`"),
         ({"method": "mtp", "num_speculative_tokens": 2**32 + 1}, "`num_speculative_tokens`"),
         ({"method": "mtp", "num_spec_tokens": 2}, "`num_spec_tokens`"),
+        ({"method": "mtp", "num_speculative_tokens": 5, "max_draft_len": 2}, "`max_draft_len`"),
+        ({"method": "suffix", "decoding_type": "MTP"}, "`decoding_type`"),
         ({"method": "mtp", "rejection_sample_method": "synthetic"}, "`rejection_sample_method`"),
     ],
 )
