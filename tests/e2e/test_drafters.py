@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from agreement import judge, random_prompts
+from agreement import LARGEST_FP32_ERROR, judge, random_prompts
 from configs import TOKENIZER_SIZE
 from drafter_oracle import drafter_oracle
 from drafters import DRAFTERS, Mtp, write_drafter
+from transformers import DeepseekV3ForCausalLM, GenerationConfig
+from transformers.generation.candidate_generator import MTPCandidateGenerator
 
 from server import headrace_binary
 
@@ -82,3 +84,22 @@ def test_drafts_match_the_oracle(tiny_checkpoint, oracles, tmp_path, name, devic
         line = f"{name} {device} {precision}: {ours.numel()} {what}, largest error {(ours - exact).abs().max():.2g}"
         print(line + figures)
         assert passed, line + figures
+
+
+@torch.inference_mode()
+def test_deepseeks_first_drafts_match_those_of_transformers(tiny_checkpoint):
+    """transformers reads the head from the checkpoint and feeds it by itself, but makes only one draft with it."""
+    folder = tiny_checkpoint("deepseek_v3")
+    model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}.*"]  # Not 61.
+    prompts = random_prompts([1, 49, 110], TOKENIZER_SIZE, seed=1)
+    for sequence in probe(folder, folder, "cpu", "fp32", 1, prompts):
+        proposal = sequence["proposals"][-2]
+        tokens = torch.tensor([sequence["tokens"][: proposal["anchor"] + 1]])
+        head = MTPCandidateGenerator(model, GenerationConfig(), {})
+        places = {"position_ids": torch.arange(tokens.shape[1])[None], "attention_mask": torch.ones_like(tokens)}
+        outputs = model(tokens[:, :-1], **head.model_kwargs_overrides)
+        _, logits = head.get_candidates(tokens, places, outputs, is_first_iteration=False, n_last_matches=0)
+        (draft,) = proposal["drafts"]
+        theirs = logits[0, 0].log_softmax(-1)[draft["tokens"]]
+        assert draft["logprobs"] == pytest.approx(theirs.tolist(), abs=LARGEST_FP32_ERROR)

@@ -6,6 +6,7 @@
 #include "blocks/cost.h"
 #include "blocks/inventory.h"
 #include "core/mapped_file.h"
+#include "delta_rule/page.h"
 #include "models/model_folder.h"
 
 namespace headrace {
@@ -142,6 +143,26 @@ TEST_F(Published, KimiLinearHasItsTotals) {
     if (std::holds_alternative<LatentAttention>(model.blocks[2 * layer])) attention_layers.push_back(layer);
   }
   EXPECT_THAT(attention_layers, ElementsAre(3, 7, 11, 15, 19, 23, 26));
+}
+
+// Rolling back takes the ring and the longer window, whatever the number of drafts. Without them a sequence would keep
+// the matrices and the inputs that the next convolution reads.
+TEST_F(Published, RollingBackTakesUnderAThirdOfAState) {
+  using namespace delta_rule;
+  for (const auto& [name, share] : {std::pair{"Kimi-Linear-48B-A3B-Instruct", 0.274}, {"Qwen3.5-35B-A3B", 0.246}}) {
+    use_config(name);
+    const Model model = dummy();
+    double bare = 0;
+    for (const Block& block : model.blocks) {
+      const auto* rule = std::get_if<DeltaRule>(&block);
+      if (rule == nullptr) continue;
+      const PageLayout page{rule->heads, rule->key_heads};
+      bare += static_cast<double>(page.rings_offset() +
+                                  int64_t{kFilterTaps - 1} * page.window_channels() * size_of(model.dtype));
+    }
+    const CacheLayout layout = lay_out_cache(model);
+    EXPECT_NEAR(static_cast<double>(layout.state_pages * layout.page_bytes) / bare - 1, share, 0.001) << name;
+  }
 }
 
 // The expected figures were derived apart from this code, for an H100 that reads 3.22 TB/s and multiplies at
