@@ -12,6 +12,11 @@ namespace {
 
 bool is_experts(const Block& block) { return std::holds_alternative<Experts>(block); }
 
+// How many of a token's picks fall to the experts that this rank holds, on average.
+double held_picks(const Experts& block) {
+  return block.active * static_cast<double>(block.routed.size()) / block.count();
+}
+
 // The sum of `cost` over a block's weights, of whose routed experts only `experts_used` count.
 template <typename Cost>
 double sum_over_weights(const Block& block, double experts_used, Cost cost) {
@@ -83,7 +88,7 @@ PrefillFlops prefill_flops(const Model& model, int tokens) {
   const auto fp8_values = [](const Weight& weight) { return is_fp8(weight.format) ? weight.size() : 0; };
   PrefillFlops flops{.bf16 = 2 * static_cast<double>(model.logits.head.size())};  // Only the last token is scored.
   for (const Block& block : model.blocks) {
-    const int active = is_experts(block) ? std::get<Experts>(block).active : 0;
+    const double active = is_experts(block) ? held_picks(std::get<Experts>(block)) : 0;
     const double fp8 = sum_over_weights(block, active, fp8_values);
     flops.fp8 += 2 * fp8 * tokens;
     flops.bf16 += 2 * ((sum_over_weights(block, active, all_values) - fp8) * tokens + mixing_products(block, tokens));

@@ -26,11 +26,12 @@ namespace {
 constexpr int kTokensOutsideWindow = 1;
 
 // Refuses what the flags alone rule out, before any time is spent on loading.
-void check_batch_size(const BenchOptions& options, const BackendOptions& backend) {
+void check_batch_size(const BenchOptions& options, const ServerOptions& server) {
   for (const int streams : options.streams) {
-    if (streams > std::min(backend.max_num_seqs, backend.max_num_batched_tokens)) {
+    const int rows = ceil_div(streams, server.ranks.layout.data);
+    if (rows > std::min(server.backend.max_num_seqs, server.backend.max_num_batched_tokens)) {
       throw SetupError(
-          fmt::format("{0} streams need --max-num-seqs and --max-num-batched-tokens of at least {0}", streams));
+          fmt::format("{} streams need --max-num-seqs and --max-num-batched-tokens of at least {}", streams, rows));
     }
   }
 }
@@ -67,7 +68,7 @@ class Bench {
         random_(server_options.seed.value_or(0)) {
     for (const int length : options_.prompt_lengths) {
       for (const int streams : options_.streams) {
-        check_room(capacity(), streams, int64_t{length} + options_.output_length + kTokensOutsideWindow);
+        check_room(capacity(), in_one_group(streams), int64_t{length} + options_.output_length + kTokensOutsideWindow);
       }
     }
     for (const int length : options_.first_token_lengths) check_room(capacity(), 1, length + 1);
@@ -92,6 +93,9 @@ class Bench {
   const Capacity& capacity() { return server_.engine().capacity(); }
 
   int max_drafts() { return server_.engine().speculation().max_drafts; }
+
+  // Prompts that share nothing are spread evenly.
+  int in_one_group(int streams) { return ceil_div(streams, server_.engine().groups()); }
 
   void show(const std::string& line) const {
     if (options_.json) return;
@@ -120,7 +124,7 @@ class Bench {
 
   DecodeResult decode(int streams, int prompt_length) {
     std::vector<std::string> bodies(static_cast<size_t>(streams));
-    for (std::string& body : bodies) body = request(prompt_length, max_tokens(streams, prompt_length));
+    for (std::string& body : bodies) body = request(prompt_length, max_tokens(in_one_group(streams), prompt_length));
 
     DecodeWindow window(bodies.size(), options_.output_length);
     std::optional<EngineStats> at_opening;
@@ -149,14 +153,27 @@ class Bench {
     const std::optional<ExpertSpread> experts =
         expert_spread(static_cast<int>(std::lround(streams * (1 + drafts))), *at_opening, at_closing);
     const double bytes =
-        decode_bytes(server_.model(), streams, prompt_length + static_cast<int>(window.mean_generated()),
+        decode_bytes(server_.model(), in_one_group(streams), prompt_length + static_cast<int>(window.mean_generated()),
                      experts ? experts->observed : 0);
-    return {.streams = streams,
-            .prompt_tokens = prompt_length,
-            .tokens_per_second = *rate,
-            .limit_tokens_per_second = streams * tokens_per_step * limits_.read_bytes_per_second / bytes,
-            .tokens_per_step = max_drafts() > 0 ? std::optional(tokens_per_step) : std::nullopt,
-            .experts = experts};
+    return {
+        .streams = streams,
+        .prompt_tokens = prompt_length,
+        .tokens_per_second = *rate,
+        .limit_tokens_per_second = streams * tokens_per_step * limits_.read_bytes_per_second / bytes,
+        .tokens_per_step = max_drafts() > 0 ? std::optional(tokens_per_step) : std::nullopt,
+        .experts = experts,
+        .traffic = traffic(static_cast<int>(std::ceil(in_one_group(streams) * (1 + drafts))), *at_opening, at_closing)};
+  }
+
+  std::optional<StepTraffic> traffic(int group_tokens, const EngineStats& from, const EngineStats& to) const {
+    if (server_.model().place.layout.ranks() == 1) return std::nullopt;
+    const auto per_step = [&](int64_t Traffic::* count) {
+      return static_cast<double>(to.decode_traffic.*count - from.decode_traffic.*count) /
+             static_cast<double>(to.decode_steps - from.decode_steps);
+    };
+    return StepTraffic{.collectives = per_step(&Traffic::collectives),
+                       .bytes = per_step(&Traffic::bytes),
+                       .needed = needed_traffic(server_.model(), group_tokens, group_tokens)};
   }
 
   std::optional<ExpertSpread> expert_spread(int tokens, const EngineStats& from, const EngineStats& to) const {
@@ -215,7 +232,7 @@ int run_bench(ServerOptions server_options, BenchOptions options) {
     options.streams = {1, 8};
     options.first_token_lengths = options.prompt_lengths;
   }
-  check_batch_size(options, server_options.backend);
+  check_batch_size(options, server_options);
   server_options.port = 0;
   Bench(server_options, std::move(options)).run(server_options.model);
   return EXIT_SUCCESS;

@@ -20,6 +20,13 @@ std::string rate(double tokens_per_second) { return fmt::format("{:.1f} tok/s", 
 std::string duration(double seconds) { return fmt::format("{:.1f} ms", 1e3 * seconds); }
 std::string percent(double share) { return fmt::format("{:.0f}%", 100 * share); }
 
+Json traffic_json(const StepTraffic& traffic) {
+  return {{"collectives", traffic.collectives},
+          {"bytes", traffic.bytes},
+          {"needed_collectives", traffic.needed.collectives},
+          {"needed_bytes", traffic.needed.bytes}};
+}
+
 }  // namespace
 
 std::string table_heading(const BenchReport& report) {
@@ -29,14 +36,20 @@ std::string table_heading(const BenchReport& report) {
 }
 
 std::string table_row(const DecodeResult& result) {
-  const std::string row = columns(
+  std::string row = columns(
       fmt::format("{} stream{}, prompt {}", result.streams, result.streams == 1 ? "" : "s", result.prompt_tokens),
       rate(result.tokens_per_second), rate(result.limit_tokens_per_second),
       percent(result.tokens_per_second / result.limit_tokens_per_second),
       result.experts ? fmt::format("{:.1f} ({:.1f})", result.experts->observed, result.experts->uniform) : "");
-  if (!result.tokens_per_step) return row;
-  return row + fmt::format("  {:.2f} tokens for a stream in a step of {:.2f} ms\n", *result.tokens_per_step,
-                           1e3 * *result.tokens_per_step * result.streams / result.tokens_per_second);
+  if (result.tokens_per_step) {
+    row += fmt::format("  {:.2f} tokens for a stream in a step of {:.2f} ms\n", *result.tokens_per_step,
+                       1e3 * *result.tokens_per_step * result.streams / result.tokens_per_second);
+  }
+  if (const auto& traffic = result.traffic) {
+    row += fmt::format("  {:.1f} collectives over {:.0f} bytes in a step; the layout needs {} over {}\n",
+                       traffic->collectives, traffic->bytes, traffic->needed.collectives, traffic->needed.bytes);
+  }
+  return row;
 }
 
 std::string table_row(const FirstTokenResult& result) {
@@ -58,7 +71,8 @@ std::string as_json(const BenchReport& report) {
                               {"limit_tokens_per_second", result.limit_tokens_per_second},
                               {"tokens_per_step", result.tokens_per_step.value_or(1)},
                               {"distinct_experts", result.experts ? Json(result.experts->observed) : Json()},
-                              {"uniform_distinct_experts", result.experts ? Json(result.experts->uniform) : Json()}});
+                              {"uniform_distinct_experts", result.experts ? Json(result.experts->uniform) : Json()},
+                              {"traffic", result.traffic ? traffic_json(*result.traffic) : Json()}});
   }
   for (const FirstTokenResult& result : report.first_token) {
     json["first_token"].push_back({{"prompt_tokens", result.prompt_tokens},

@@ -5,11 +5,20 @@
 #include <string>
 #include <vector>
 
+#include "blocks/rank_layout.h"
+
 namespace headrace {
 
 struct ExpertSpread {
   double observed = 0;  // Distinct routed experts per layer and step.
   double uniform = 0;   // What uniform routing would give.
+};
+
+// What the first rank exchanged in a step, on average.
+struct StepTraffic {
+  double collectives = 0;
+  double bytes = 0;
+  Traffic needed;
 };
 
 struct DecodeResult {
@@ -19,6 +28,7 @@ struct DecodeResult {
   double limit_tokens_per_second = 0;
   std::optional<double> tokens_per_step;  // Of a stream. Absent without drafts.
   std::optional<ExpertSpread> experts;    // Absent for a dense model.
+  std::optional<StepTraffic> traffic;     // Absent for one rank.
 };
 
 struct FirstTokenResult {

@@ -79,23 +79,24 @@ StepSize Pipeline::plan_step() {
 
 void Pipeline::launch_step(const StepSize& agreed) {
   backend_.launch(plan_.rows, agreed);
-  const int tokens = flight_.emplace_back(StepSize::of(plan_.rows).tokens);
+  const int tokens = StepSize::of(plan_.rows).tokens;
+  flight_.push_back({.has_rows = tokens > 0, .only_decodes = !agreed.prefills});
   if (tokens > 0) totals_.step_sizes.add(tokens);
   if (scheduler_.steps_in_flight() == 1) masker_.fill_masks(backend_);
 }
 
 std::vector<Progress> Pipeline::collect_step() {
   const StepResult result = backend_.collect();
-  const bool was_empty = flight_.front() == 0;
+  const Launched launched = flight_.front();
   flight_.pop_front();
   ++totals_.steps;
-  if (was_empty) return {};
-  if (scheduler_.landing_step_only_decodes()) {
+  if (launched.only_decodes) {
     ++totals_.decode_steps;
     totals_.decode_distinct_experts += result.distinct_experts;
     totals_.decode_traffic.collectives += result.traffic.collectives;
     totals_.decode_traffic.bytes += result.traffic.bytes;
   }
+  if (!launched.has_rows) return {};
 
   std::vector<RowResult> rows = scheduler_.land(result);
   if (policy_) policy_->landed(rows);

@@ -56,6 +56,11 @@ class Pipeline {
     std::optional<std::chrono::steady_clock::time_point> admission = {};
   };
 
+  struct Launched {
+    bool has_rows;
+    bool only_decodes;  // In every group.
+  };
+
   std::optional<Progress> take(RowResult& row);
   bool stops_lane(const RowResult& row) const;
   void close(SequenceId id, bool stopped);
@@ -67,7 +72,7 @@ class Pipeline {
   Masker masker_;
   std::map<SequenceId, Open> open_;
   Plan plan_;
-  std::deque<int> flight_;  // The tokens of each step in flight. The scheduler knows only of those that have any.
+  std::deque<Launched> flight_;  // The scheduler knows only of those that have rows.
   EngineStats totals_;
 };
 

@@ -112,9 +112,6 @@ class Scheduler {
   int spilled_pages() const { return cache_.spilled_pages(); }
   int64_t preemptions() const { return preemptions_; }
 
-  // Whether the oldest step in flight has only decoding rows.
-  bool landing_step_only_decodes() const { return in_flight_.front().back().record.phase == Phase::kDecode; }
-
   bool idle() const { return entries_.empty() && in_flight_.empty(); }
 
  private:
