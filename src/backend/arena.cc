@@ -122,12 +122,17 @@ MemoryBudget tightest_budget(const RankPlace& place, Collectives* collectives, M
 
 }  // namespace
 
-Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& own_budget) {
-  const MemoryBudget budget = tightest_budget(model.place, options.collectives, own_budget);
+int longest_sequence(const Model& model, const BackendOptions& options) {
   if (options.max_model_len > model.max_positions) {
     throw SetupError(fmt::format("--max-model-len {} is more than the {} positions that the checkpoint declares.",
                                  *options.max_model_len, model.max_positions));
   }
+  return options.max_model_len.value_or(model.max_positions);
+}
+
+Capacity plan_capacity(const Model& model, const BackendOptions& options, const MemoryBudget& own_budget) {
+  const MemoryBudget budget = tightest_budget(model.place, options.collectives, own_budget);
+  const int longest = longest_sequence(model, options);
   const CacheLayout layout = lay_out_cache(model);
   const int shortest = options.max_model_len.value_or(1);
   const int64_t least_pages = layout.pages_for(shortest);
@@ -140,7 +145,6 @@ Capacity plan_capacity(const Model& model, const BackendOptions& options, const 
   const int64_t affordable = affordable_pages(options, budget, layout);
   if (affordable < needed_pages) refuse_for_memory(model, options, budget, layout, needed_pages);
 
-  const int longest = options.max_model_len.value_or(model.max_positions);
   const int64_t fillable = (options.max_num_seqs + kCachedSequences) * layout.pages_for(longest);
   const int64_t ample = std::max(budget.ample_cache_bytes / layout.page_bytes, layout.pages_for(longest));
   constexpr int64_t kMostPages = std::numeric_limits<int>::max();

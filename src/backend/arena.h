@@ -18,6 +18,9 @@ struct MemoryBudget {
   int64_t ample_cache_bytes = INT64_MAX;  // The arena takes more only to hold one sequence of the greatest length.
 };
 
+// The length that is asked for, or else the model's limit. Throws a SetupError if it is beyond that limit.
+int longest_sequence(const Model& model, const BackendOptions& options);
+
 // Sizes the arena from what is left, but no larger than the lanes and a prefix cache have use for, and settles
 // `max_model_len`. If the model does not fit, throws a SetupError that says how much memory it needs and which flags
 // would help. Ranks call it together, and all go by the budget that leaves the least.

@@ -13,6 +13,7 @@
 #include "cli/flags.h"
 #include "cli/foreign_flags.h"
 #include "cli/model_flags.h"
+#include "cli/plan.h"
 #include "cli/serve.h"
 #include "ranks/launcher.h"
 #include "ranks/ranks.h"
@@ -69,7 +70,7 @@ bool parse(Flags& program, const std::vector<std::string>& typed) {
 bool is_later_rank() { return ranks::launched_rank().value_or(ranks::LaunchedRank{}).rank > 0; }
 
 int run(const std::vector<std::string>& typed) {
-  if (typed.size() == 1 && typed.front() == ranks::kFollowCommand) return follow();
+  if (is_later_rank() && typed.size() == 1 && typed.front() == ranks::kFollowCommand) return follow();
   Flags program("headrace", "An inference server for hybrid linear-attention mixture-of-experts models.",
                 HEADRACE_VERSION);
   ServerOptions options;
@@ -81,10 +82,13 @@ int run(const std::vector<std::string>& typed) {
   BenchOptions bench_options;
   Flags& bench = program.command("bench", "Measure a model's speed, beside the hardware's limit");
   add_bench_flags(bench, bench_options, options);
+  Flags& plan = program.command("plan", "Print the memory and the traffic of each rank that `serve` would run");
+  add_serve_flags(plan, options);
 
   if (is_later_rank()) spdlog::set_level(spdlog::level::warn);
   if (!parse(program, typed)) return EXIT_SUCCESS;
-  if (is_later_rank() && options.ranks.layout.ranks() > 1) return follow();
+  if (plan.chosen()) return is_later_rank() ? EXIT_SUCCESS : run_plan(options);
+  if (is_later_rank() && options.ranks.layout.ranks() > 1) return follow(options.ranks);
   spdlog::set_level(spdlog::level::info);
   if (serve.chosen()) return run_serve(options);
   if (chat.chosen()) return run_chat(options, chat_options);

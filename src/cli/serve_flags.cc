@@ -8,6 +8,7 @@
 #include "cli/foreign_flags.h"
 #include "cli/model_flags.h"
 #include "cli/serve.h"
+#include "ranks/launcher.h"
 
 namespace headrace {
 namespace {
@@ -45,6 +46,8 @@ void add_service_flags(Flags& flags, ServerOptions& options) {
               fmt::format("Requests that may run or wait; further ones get a 429 ({})", service.max_open_choices));
   flags.choice("--scheduling-policy", service.takes_priorities, {{"fcfs", false}, {"priority", true}},
                "fcfs refuses requests that have a priority (priority)");
+  // mpirun would kill the server before open requests get their error, also when it has lost a rank.
+  if (ranks::is_under_mpirun()) options.shutdown_timeout = 0;
   flags.number("--shutdown-timeout", options.shutdown_timeout, 0.0, kDay,
                fmt::format("Seconds that open requests get to finish after SIGTERM ({})", options.shutdown_timeout));
   flags.number("--step-timeout", service.step_timeout, 0.1, kDay,

@@ -55,6 +55,19 @@ std::optional<int> number_in(const char* variable) {
   return text != nullptr ? std::optional(static_cast<int>(std::strtol(text, nullptr, 10))) : std::nullopt;
 }
 
+bool describes_job(std::string_view entry) { return entry.starts_with("OMPI_") || entry.starts_with("PMIX_"); }
+
+std::string name_of(std::string_view entry) { return std::string(entry.substr(0, entry.find('='))); }
+
+// Recipes for trtllm-serve start with `mpirun -n 1`, and mpirun refuses to run within a job.
+void forget_job() {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (describes_job(*entry)) names.push_back(name_of(*entry));
+  }
+  for (const std::string& name : names) ::unsetenv(name.c_str());
+}
+
 std::vector<std::string> mpirun_command(int ranks, int preloaded) {
   const char* preload = std::getenv("LD_PRELOAD");
   const std::string usual = preload != nullptr ? preload : "";
@@ -111,7 +124,10 @@ std::optional<LaunchedRank> launched_rank() {
   return std::nullopt;
 }
 
+bool is_under_mpirun() { return std::getenv("OMPI_COMM_WORLD_RANK") != nullptr; }
+
 Launcher::Launcher(int ranks) {
+  if (is_under_mpirun()) forget_job();
   for (const auto& [name, value] : kSettings) ::setenv(name, value, 0);
   const int loopback = ::open(installed_file("lib/libheadrace_loopback.so").c_str(), O_RDONLY | O_CLOEXEC);
   std::array<int, 2> ends{};
@@ -137,10 +153,9 @@ void Launcher::take_place() const {
     entries += text;
   }
   for (const char* entry = entries.c_str(); *entry != '\0'; entry += std::strlen(entry) + 1) {
-    const std::string_view text(entry);
-    if (!text.starts_with("OMPI_") && !text.starts_with("PMIX_")) continue;
-    const size_t equals = text.find('=');
-    ::setenv(std::string(text.substr(0, equals)).c_str(), entry + equals + 1, 1);
+    if (!describes_job(entry)) continue;
+    const std::string name = name_of(entry);
+    ::setenv(name.c_str(), entry + name.size() + 1, 1);
   }
 }
 

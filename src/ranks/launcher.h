@@ -19,6 +19,9 @@ struct LaunchedRank {
 // What mpirun or srun says of this process, if it has started several.
 std::optional<LaunchedRank> launched_rank();
 
+// Whether Open MPI's mpirun has started this process. It ends a job with SIGTERM, and a second later with SIGKILL.
+bool is_under_mpirun();
+
 // Starts the other ranks on this host, with Open MPI's mpirun.
 //
 // The process that the user started must be the leader, for it has the terminal, gets the signals and gives the exit

@@ -4,8 +4,6 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include <cmath>
-#include <condition_variable>
 #include <cstdlib>
 #include <utility>
 
@@ -43,23 +41,19 @@ void Lifeline::dismiss() {
 
 void Lifeline::leave() {
   stop();
-  ::alarm(static_cast<unsigned>(std::ceil(timeout_.count())));  // Kills this process if another never comes.
+  const Deadline deadline(timeout_, "A rank was lost while the server stopped");
   world_.leave();
-  ::alarm(0);
 }
 
 void Lifeline::stop() { thread_ = {}; }
 
 void Lifeline::watch(const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any stopping;
   try {
     do {
       signal(std::nullopt);
       for (Peer& peer : peers_) listen(peer);
       if (const auto loss = launcher_ != nullptr ? launcher_->find_loss() : std::nullopt) fail(*loss);
-    } while (!stopping.wait_for(lock, stop, kBeat, [&] { return stop.stop_requested(); }));
+    } while (sleep_for(stop, kBeat));
   } catch (const std::exception& error) {
     fail(fmt::format("Rank {} has lost its link to the others: {}", world_.rank(), error.what()));
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <exception>
 #include <functional>
 #include <mutex>
@@ -10,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "ranks/deadline.h"
 #include "ranks/launcher.h"
 #include "ranks/world.h"
 
@@ -20,8 +20,6 @@ namespace headrace::ranks {
 // reason a failure unwinds nothing: the leader logs it, and each process exits with status 1.
 class Lifeline {
  public:
-  using Seconds = std::chrono::duration<double>;
-
   // A leader that has started the other ranks gives its launcher.
   Lifeline(World& world, Seconds timeout, Launcher* launcher = nullptr);
 

@@ -13,6 +13,7 @@
 #include "blocks/shard.h"
 #include "core/error.h"
 #include "ranks/assignment.h"
+#include "ranks/deadline.h"
 #include "ranks/launcher.h"
 #include "ranks/leader.h"
 #include "ranks/lifeline.h"
@@ -53,10 +54,31 @@ void check_count(const RankLayout& layout, int launched) {
                                layout.tensor, layout.data, layout.ranks(), launched));
 }
 
-void serve_leader(World& world, const RankPlace& place, const HostShare& host) {
-  if (const auto version = hear_leader<std::string>(world); version != HEADRACE_VERSION) {
-    throw SetupError(fmt::format("it runs version {}, and rank 0 runs {}", HEADRACE_VERSION, version));
+struct Meeting {
+  RankOptions options;  // The leader's.
+  HostShare host;
+};
+
+// The first messages, before there is a lifeline. MPI starts even where a firewall lets none of them through.
+Meeting meet(World& world, RankOptions options) {
+  const Deadline deadline(Seconds(options.timeout),
+                          fmt::format("Rank {} has not reached the others within {} s (--rank-timeout). Check the "
+                                      "firewall, and the network interface that MPI uses.",
+                                      world.rank(), options.timeout));
+  if (world.rank() == kLeader) {
+    tell_followers(world, std::string_view(HEADRACE_VERSION));
+    tell_followers(world, options);
+  } else {
+    if (const auto version = hear_leader<std::string>(world); version != HEADRACE_VERSION) {
+      throw SetupError(
+          fmt::format("Rank {} runs version {}, and rank 0 runs {}.", world.rank(), HEADRACE_VERSION, version));
+    }
+    options = hear_leader<RankOptions>(world);
   }
+  return {options, world.arrange(options.layout)};
+}
+
+void serve_leader(World& world, const RankPlace& place, const HostShare& host) {
   const auto assignment = hear_leader<Assignment>(world);
   const Model model = shard(assignment.source.load(), place);
   Member member(make_backend(assignment.device, model, placed(assignment.options, world, host)), place);
@@ -84,10 +106,8 @@ struct Ranks::Team {
     if (!ranks::launched_rank()) start(options.layout.ranks());
     join(world);
     ranks::check_count(options.layout, world->size());
-    ranks::tell_followers(*world, options);
-    host = world->arrange(options.layout);
-    lifeline.emplace(*world, ranks::Lifeline::Seconds(options.timeout), launcher ? &*launcher : nullptr);
-    ranks::tell_followers(*world, std::string_view(HEADRACE_VERSION));
+    host = ranks::meet(*world, options).host;
+    lifeline.emplace(*world, ranks::Seconds(options.timeout), launcher ? &*launcher : nullptr);
   }
 
   Team(const Team&) = delete;
@@ -143,7 +163,7 @@ void Ranks::on_failure(std::function<void(const std::string&)> farewell) {
   if (team_) team_->lifeline->on_failure(std::move(farewell));
 }
 
-int follow() {
+int follow(const RankOptions& own_options) {
   // srun and service managers signal every process, and the leader needs the others until it has drained.
   for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_IGN);
   spdlog::set_level(spdlog::level::warn);
@@ -151,10 +171,9 @@ int follow() {
   std::unique_ptr<ranks::World> world;
   ranks::load_mpi()(world);
   if (world->rank() == ranks::kLeader) throw SetupError("MPI has not joined this rank to the others.");
-  const auto options = ranks::hear_leader<RankOptions>(*world);
-  const ranks::HostShare host = world->arrange(options.layout);
-  ranks::Lifeline lifeline(*world, ranks::Lifeline::Seconds(options.timeout));
-  lifeline.guard([&] { ranks::serve_leader(*world, {options.layout, world->rank()}, host); });
+  const ranks::Meeting meeting = ranks::meet(*world, own_options);
+  ranks::Lifeline lifeline(*world, ranks::Seconds(meeting.options.timeout));
+  lifeline.guard([&] { ranks::serve_leader(*world, {meeting.options.layout, world->rank()}, meeting.host); });
   lifeline.leave();
   return EXIT_SUCCESS;
 }

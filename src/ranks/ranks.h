@@ -55,7 +55,8 @@ class Ranks {
   std::unique_ptr<Team> team_;
 };
 
-// The whole life of any other rank. Returns its exit status.
-int follow();
+// The whole life of any other rank, whose own options count only until it has heard the leader's. Returns its exit
+// status.
+int follow(const RankOptions& own_options = {});
 
 }  // namespace headrace

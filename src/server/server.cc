@@ -18,6 +18,7 @@
 #include "checkpoint/hub.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "core/units.h"
 #include "models/load.h"
 #include "server/api.h"
 #include "server/http.h"
@@ -39,11 +40,6 @@ constexpr double kCpuStepTimeout = 300;
 
 // A CPU is hardly faster for each token of a larger step, and every stream waits for the whole of it.
 constexpr int kCpuStepTokens = 512;
-
-std::string format_bytes(int64_t bytes) {
-  const auto mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
-}
 
 // Counts up in place on a terminal. A log gets a line for each tenth, once loading has taken a while.
 class LoadingProgress {
