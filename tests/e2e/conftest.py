@@ -2,21 +2,28 @@
 
 import functools
 import os
+import signal
 from pathlib import Path
 
 import checkpoints
 import huggingface_hub
 import pytest
 import torch
+from jobs import Job
+
+from server import headrace_binary
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "mpi: needs a build with Open MPI")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("mpi") and not (Path(headrace_binary()).parents[1] / "lib/libheadrace_mpi.so").exists():
+        pytest.skip("needs a build with Open MPI")
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +57,13 @@ def real_model():
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     return name
+
+
+@pytest.fixture
+def job(tmp_path):
+    """For a server that is started with its `env`."""
+    (tmp_path / "job").mkdir()
+    job = Job(tmp_path / "job")
+    yield job
+    for process in job.processes():
+        os.kill(process, signal.SIGKILL)

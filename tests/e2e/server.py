@@ -41,10 +41,11 @@ class StartError(Exception):
 class Server:
     """`with Server(model, "--max-num-seqs", 4) as server:` serves on a free port until the block ends."""
 
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, env=None, prefix=()):
+        """`prefix` is a command that runs the server, such as mpirun."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = [headrace_binary(), "serve", model, "--port", 0, *flags]
+        command = [*prefix, headrace_binary(), "serve", model, "--port", 0, *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in command],

@@ -1,0 +1,1 @@
+headrace_test(ranks_test SOURCES loading_test.cc wire_test.cc LIBRARIES headrace_backend_rig headrace_ranks)
