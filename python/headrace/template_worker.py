@@ -1,9 +1,9 @@
 """Renders chat templates for the server, in Jinja's sandbox and set up as transformers sets it up.
 
-The server writes one JSON object per line and gets one back for each. The first gives the templates and the
-tokenizer's control tokens and tags, and is answered by `{}`. Each later one is a conversation, and is answered by
-`{"parts": [...]}`: the prompt, cut wherever the template's own text starts a control token. A failure is answered by
-`{"error": ..., "field": ...}`.
+The server writes one JSON object per line and gets a line back for each. The first gives the templates and the
+tokenizer's control tokens and tags, and is answered by `{}`. Each later one is a conversation, and is answered by the
+prompt in UTF-8, which is far quicker to read than JSON: the byte FE stands for a line feed, and FF comes at the end and
+wherever the template's own text starts a control token. A failure is answered by `{"error": ..., "field": ...}`.
 
 To know those places, every such spelling in the template's source gets a mark before it. The mark is a lone
 surrogate, which no valid text holds. So messages reach the template untouched, and however it cuts and joins them,
@@ -20,6 +20,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 try:
@@ -27,6 +28,7 @@ try:
     from jinja2.ext import Extension, loopcontrols
     from jinja2.lexer import Token, TokenStream
     from jinja2.parser import Parser
+    from jinja2.runtime import Context, Macro
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 except ImportError:
     sys.exit(f"headrace: {sys.executable} has no Jinja2, so chat requests will fail; run `pip install jinja2`")
@@ -70,6 +72,39 @@ class Marker:
                     message["content"] = message["content"].replace(tag, MARK + tag)
 
 
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's own rules, with short cuts for what a template does to every message of a long conversation."""
+
+    DICT_ATTRIBUTES = frozenset(dir(dict))
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr
+        if key not in self.verdicts:
+            self.verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self.verdicts[key]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict:
+            if attribute == "get":
+                return obj.get
+            if attribute not in self.DICT_ATTRIBUTES:
+                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Jinja adds the loop's variables to each call, for functions that ask for the context. These two never do.
+        if kwargs.keys() <= {"_loop_vars"}:
+            if type(obj) is BuiltinMethodType:
+                return obj(*args)
+            if type(obj) is Macro:
+                return obj(context.eval_ctx, *args)
+        return super().call(context, obj, *args, **kwargs)
+
+
 class GenerationBlocks(Extension):
     """`{% generation %}` tells trainers which text is the assistant's. For a prompt it is just its body."""
 
@@ -105,7 +140,7 @@ def compile_template(source: str, marker: Marker) -> Template:
             for token in stream:
                 yield token._replace(value=marker.mark(token.value)) if token.type in {"data", "string"} else token
 
-    environment = ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationBlocks, MarkLiterals]
     )
     environment.filters["tojson"] = tojson
@@ -158,7 +193,7 @@ class Renderer:
 
     def answer(self, line: bytes) -> bytes:
         try:
-            return encode({"parts": self.render(json.loads(line)).split(MARK)})
+            return encode_prompt(self.render(json.loads(line)))
         except RefusalError as refusal:
             return encode_error(str(refusal), refusal.field)
         except MemoryError:
@@ -169,6 +204,10 @@ class Renderer:
 
 def encode(answer: object) -> bytes:
     return json.dumps(answer, ensure_ascii=False).encode() + b"\n"
+
+
+def encode_prompt(marked: str) -> bytes:
+    return b"\xff".join(map(str.encode, marked.split(MARK))).replace(b"\n", b"\xfe") + b"\xff\n"
 
 
 def encode_error(message: str, field: str = "messages") -> bytes:

@@ -82,10 +82,17 @@ Json template_call(const PastCall& call, const TemplateTraits& traits) {
   return seen;
 }
 
+// fmt::join would copy a byte at a time.
+std::string joined(const auto& parts, std::string_view separator) {
+  std::string text;
+  for (const auto& part : parts) text.append(&part == &parts.front() ? "" : separator).append(part);
+  return text;
+}
+
 Json template_message(const Message& message, const TemplateTraits& traits) {
   if (message.tools) message.tools.refuse("is only for Kimi K3; list the tools in the request's own `tools`");
   Json seen{{"role", message.role == "developer" && !traits.knows_developer ? "system" : message.role},
-            {"content", fmt::to_string(fmt::join(message.parts, traits.reads_parts ? "" : "\n"))}};
+            {"content", joined(message.parts, traits.reads_parts ? "" : "\n")}};
   if (!message.reasoning.empty()) seen["reasoning_content"] = message.reasoning;
   for (const PastCall& call : message.calls) seen["tool_calls"].push_back(template_call(call, traits));
   if (traits.is_kimi && message.answers != nullptr) seen["tool_call_id"] = kimi_call_id(*message.answers);

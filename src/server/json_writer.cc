@@ -5,28 +5,10 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <iterator>
 
-#include "text/unicode.h"
+#include "text/json_string.h"
 
 namespace headrace {
-namespace {
-
-void append_escaped(std::string_view text, std::string& out) {
-  for (const char byte : text) {
-    if (byte == '"' || byte == '\\') {
-      (out += '\\') += byte;
-    } else if (byte == '\n') {
-      out += "\\n";
-    } else if (static_cast<unsigned char>(byte) < 0x20) {
-      fmt::format_to(std::back_inserter(out), "\\u{:04x}", static_cast<int>(byte));
-    } else {
-      out += byte;
-    }
-  }
-}
-
-}  // namespace
 
 JsonWriter& JsonWriter::key(std::string_view name) {
   value(name);
@@ -36,14 +18,8 @@ JsonWriter& JsonWriter::key(std::string_view name) {
 }
 
 JsonWriter& JsonWriter::value(std::string_view text) {
-  if (!is_utf8(text)) [[unlikely]] {
-    std::string repaired;
-    if (!append_lossy_utf8(text, repaired).empty()) repaired += kReplacementCharacter;
-    return value(repaired);
-  }
-  literal("\"");
-  append_escaped(text, out_);
-  out_ += '"';
+  literal({});
+  append_json_string(text, out_);
   return *this;
 }
 

@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/mapped_file.h"
+#include "text/python_json.h"
 #include "text/unicode.h"
 #include "text/worker_process.h"
 
@@ -19,6 +20,10 @@ namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kStartLimit{60};
+
+// In the worker's answers. No UTF-8 holds these bytes.
+constexpr char kMark = '\xFF';
+constexpr char kLineFeed = '\xFE';
 
 struct Sources {
   std::optional<std::string> standard;
@@ -102,9 +107,11 @@ std::string setup_line(const Sources& sources, const Tokenizer& tokenizer, std::
 }
 
 std::string request_line(const ChatInput& input) {
-  const auto dump = [](const Json* value) { return value != nullptr ? value->dump() : "null"; };
+  const auto dump = [](const Json* value) {
+    return value != nullptr ? python_json(*value, JsonSpacing::kCompact) : "null";
+  };
   return fmt::format(R"({{"messages":{},"tools":{},"kwargs":{},"add_generation_prompt":{},"continue":{}}})",
-                     input.messages.dump(), dump(input.tools), dump(input.kwargs), input.add_generation_prompt,
+                     dump(&input.messages), dump(input.tools), dump(input.kwargs), input.add_generation_prompt,
                      input.continue_final_message);
 }
 
@@ -136,12 +143,12 @@ std::unique_ptr<WorkerProcess> start_worker(const std::string& setup) {
 }  // namespace
 
 struct ChatTemplate::Impl {
-  Json ask(std::string request) {
+  std::string ask(std::string request) {
     Workers::Lease lease(workers);
     if (!lease.worker || lease.worker->has_exited()) lease.worker = start_worker(setup);
 
     const Clock::time_point deadline = Clock::now() + time_limit;
-    if (const auto answer = lease.worker->ask(std::move(request), deadline)) return Json::parse(*answer);
+    if (auto answer = lease.worker->ask(std::move(request), deadline)) return std::move(*answer);
     lease.worker.reset();
     if (Clock::now() < deadline) throw RequestError("messages", "the chat template crashed on this conversation");
     throw RequestError("messages", fmt::format("the chat template took longer than {} ms", time_limit.count()));
@@ -179,15 +186,18 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
     throw RequestError("messages",
                        "this model has no chat template; use /v1/completions, or serve it with --chat-template");
   }
-  const Json answer = impl_->ask(request_line(input));
-  if (answer.contains("error")) {
-    throw RequestError(answer.at("field").get<std::string>(), answer["error"].get<std::string>());
+  std::string answer = impl_->ask(request_line(input));
+  if (!answer.ends_with(std::string{kMark, '\n'})) {
+    const Json failure = Json::parse(answer);
+    throw RequestError(failure.at("field").get<std::string>(), failure.at("error").get<std::string>());
   }
+  for (size_t at = 0; (at = answer.find(kLineFeed, at)) != std::string::npos;) answer[at] = '\n';
 
   ChatPrompt prompt;
   std::vector<size_t> trusted;
-  for (const Json& part : answer.at("parts")) {
-    prompt.text += part.get_ref<const std::string&>();
+  prompt.text.reserve(answer.size());
+  for (size_t start = 0, end = 0; (end = answer.find(kMark, start)) != std::string::npos; start = end + 1) {
+    prompt.text.append(answer, start, end - start);
     trusted.push_back(prompt.text.size());
   }
   prompt.tokens = impl_->tokenizer->encode_trusting(prompt.text, trusted, input.add_special_tokens, input.most_tokens,

@@ -2,7 +2,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <utility>
 
 #include "core/error.h"
 #include "text/tokenizer_spec.h"
@@ -15,6 +17,12 @@ constexpr Token kControlIds = 256;
 constexpr size_t kCharactersPerPart = 400'000;
 constexpr size_t kCharactersPerRun = 25'000;
 
+constexpr auto kAsciiSpaces = [] {
+  std::array<bool, 0x80> spaces{};
+  for (const uint8_t byte : std::string_view(" \t\n\v\f\r\x1C\x1D\x1E\x1F")) spaces[byte] = true;
+  return spaces;
+}();
+
 // Kimi intersects "letters and marks, less one case" with "not Han". Here each class lists what it leaves out.
 std::string split_pattern() {
   return fmt::format(R"(\p{{Han}}+|{lead}?{upper}*{lower}+{suffix}?|{lead}?{upper}+{lower}*{suffix}?|\p{{N}}{{1,3}})"
@@ -25,7 +33,13 @@ std::string split_pattern() {
                      fmt::arg("suffix", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"));
 }
 
-bool is_python_space(char32_t code) { return is_whitespace(code) || (code >= 0x1C && code <= 0x1F); }
+// What `str.isspace` says of the first character, and that character's size. All of a long prompt passes through here.
+std::pair<bool, size_t> starts_with_space(std::string_view text) {
+  const auto byte = static_cast<uint8_t>(text.front());
+  if (byte < 0x80) return {kAsciiSpaces[byte], 1};
+  const auto [code, size] = first_character(text);
+  return {is_whitespace(code), size};
+}
 
 // The reference cuts at fixed intervals, and within a long run of whitespace or of anything else. The cuts change ids.
 std::vector<std::string_view> cut_long_text(std::string_view text) {
@@ -35,10 +49,10 @@ std::vector<std::string_view> cut_long_text(std::string_view text) {
   size_t run = 0;
   bool run_is_space = false;
   for (size_t at = 0, count = 0; at < text.size(); ++count, ++run) {
-    const auto [code, size] = first_character(text.substr(at));
-    const bool is_space = is_python_space(code);
-    run = is_space == std::exchange(run_is_space, is_space) ? run : 0;
-    if (run == kCharactersPerRun || (count > 0 && count % kCharactersPerPart == 0)) {
+    const auto [is_space, size] = starts_with_space(text.substr(at));
+    run *= static_cast<size_t>(is_space == std::exchange(run_is_space, is_space));  // A branch would often be missed.
+    if (run == kCharactersPerRun || count == kCharactersPerPart) {
+      count %= kCharactersPerPart;
       parts.push_back(text.substr(done, at - done));
       done = at;
       run = 0;

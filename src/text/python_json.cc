@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "text/json_string.h"
+
 namespace headrace {
 namespace {
 
@@ -12,13 +14,18 @@ void append(const Json& value, std::string_view space, std::string& out) {
     // fmt picks the same digits and notation as Python, but leaves the fraction off a whole number.
     const std::string number = fmt::to_string(value.get<double>());
     out += number.find_first_of(".e") == std::string::npos ? number + ".0" : number;
+  } else if (value.is_string()) {
+    append_json_string(value.get_ref<const std::string&>(), out);
   } else if (value.is_primitive()) {
     out += value.dump();
   } else {
     out += value.is_object() ? '{' : '[';
     for (auto member = value.begin(); member != value.end(); ++member) {
       if (member != value.begin()) out.append(",").append(space);
-      if (value.is_object()) out.append(Json(member.key()).dump()).append(":").append(space);
+      if (value.is_object()) {
+        append_json_string(member.key(), out);
+        out.append(":").append(space);
+      }
       append(*member, space, out);
     }
     out += value.is_object() ? '}' : ']';

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <vector>
 
@@ -13,6 +14,17 @@ namespace {
 
 bool is_ascii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 bool is_continuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
+
+// How many bytes at the start are ASCII, in steps of eight.
+size_t ascii_prefix(std::string_view bytes) {
+  constexpr uint64_t kHighBits = 0x8080'8080'8080'8080;
+  size_t count = 0;
+  for (uint64_t word = 0; count + sizeof word <= bytes.size(); count += sizeof word) {
+    std::memcpy(&word, &bytes[count], sizeof word);
+    if ((word & kHighBits) != 0) break;
+  }
+  return count;
+}
 
 struct Sequence {
   size_t expected;  // The size that the first byte announces, or 0 if no character starts with it.
@@ -73,6 +85,7 @@ bool is_utf8(std::string_view bytes) {
     const auto [expected, present] = first_sequence(bytes);
     if (present != expected) return false;
     bytes.remove_prefix(present);
+    bytes.remove_prefix(ascii_prefix(bytes));
   }
   return true;
 }

@@ -50,6 +50,15 @@ TEST(JsonWriter, AnyBytesMakeAValidString) {
   }
 }
 
+TEST(JsonWriter, EveryByteIsSpelledAsTheLibrarySpellsItAtAnyPlaceInALongText) {
+  for (int byte = 0; byte < 256; ++byte) {
+    for (size_t place = 0; place < 20; ++place) {
+      const std::string text = std::string(20, 'a').replace(place, 1, 1, static_cast<char>(byte));
+      ASSERT_EQ(written(text), Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+    }
+  }
+}
+
 TEST(JsonWriter, FloatsReadBackExactlyAndAsFloats) {
   std::mt19937 random(3);
   for (int round = 0; round < 20000; ++round) {

@@ -52,6 +52,15 @@ TEST_F(ChatTemplateTest, MessagesCannotWriteThem) {
   EXPECT_THAT(render(chat, {"<think>"}).tokens, Contains(kThink));
 }
 
+TEST_F(ChatTemplateTest, AnyTextReachesTheTemplateAndComesBack) {
+  std::string text = R"({"error": "\u00e9"} )"
+                     "\u00FE\u00FF\u2028\U0001F600";
+  for (int byte = 0; byte < 0x80; ++byte) text += static_cast<char>(byte);
+  const ChatTemplate chat = with_source("{{ messages[0].content }}");
+  for (const std::string& content : {text, std::string("\n"), std::string()})
+    EXPECT_EQ(render(chat, {content}).text, content);
+}
+
 TEST_F(ChatTemplateTest, FindsTheTemplateInOrderOfPrecedence) {
   const auto source = [&] { return ChatTemplate(folder.path(), tokenizer).source(); };
   EXPECT_THAT([&] { render(ChatTemplate(folder.path(), tokenizer), {"a"}); }, refuses("--chat-template"));
@@ -75,11 +84,15 @@ TEST_F(ChatTemplateTest, EachFailureCostsOneRequest) {
       "{% set c = messages[0].content %}"
       "{% if c == 'refuse' %}{{ raise_exception('no <s> here') }}"
       "{% elif c == 'mutate' %}{{ messages.append(1) }}"
+      "{% elif c == 'pop' %}{{ messages[0].pop('role') }}"
+      "{% elif c == 'escape' %}{{ messages[0].get.__self__.__class__() }}"
       "{% elif c == 'memory' %}{{ c * 10 ** 10 }}"
       "{% elif c == 'output' %}{{ c * 12 * 10 ** 6 }}"
       "{% else %}{{ c }}{% endif %}");
   EXPECT_THAT([&] { render(chat, {"refuse"}); }, refuses("no <s> here"));
-  EXPECT_THAT([&] { render(chat, {"mutate"}); }, refuses("unsafe"));
+  for (const char* content : {"mutate", "pop", "escape", "mutate"}) {
+    EXPECT_THAT([&] { render(chat, {content}); }, refuses("unsafe"));
+  }
   EXPECT_THAT([&] { render(chat, {"memory"}); }, refuses("GiB of memory"));
   EXPECT_THAT([&] { render(chat, {"output"}); }, refuses("characters"));
   EXPECT_EQ(render(chat, {"fine"}).text, "fine");
