@@ -87,7 +87,7 @@ int64_t affordable_pages(const BackendOptions& options, const MemoryBudget& budg
       "The model does not fit on {}: it needs {} ({} of weights, {} of scratch, {} of cache) and {} is available. {}",
       budget.device_name, in_gib(needed), in_gib(budget.weight_bytes), in_gib(budget.scratch_bytes),
       in_gib(cache_bytes), in_gib(std::max<int64_t>(budget.available_bytes, 0)),
-      remedies.empty() ? "Use a device with more free memory, or a smaller model."
+      remedies.empty() ? "Use more devices (-tp; `headrace plan` gives the memory of each), or a smaller model."
                        : fmt::format("Try {}.", fmt::join(remedies, ", or "))));
 }
 

@@ -139,6 +139,14 @@ std::vector<Token> end_tokens_of(const Model& model, const Tokenizer* tokenizer)
   return tokens;
 }
 
+// From config.json alone, so that a refusal does not wait for a download of hours.
+void check_layout_before_download(ServerOptions options, Device device) {
+  if (options.ranks.layout.ranks() == 1 || fs::is_directory(options.model)) return;
+  options.dummy_weights = true;
+  options.speculation.drafter.reset();
+  shard(find_model(options, device).load(), {.layout = options.ranks.layout});
+}
+
 }  // namespace
 
 ModelSource find_model(const ServerOptions& options, Device device) {
@@ -165,6 +173,7 @@ struct Server::Parts {
       : http(options.host, options.port), ranks(options.ranks), service(options.service) {
     served.chat_defaults = read_chat_defaults(options.default_template_kwargs);
     device = resolve_device(options.device);
+    check_layout_before_download(options, device);
     const ModelSource source = find_model(options, device);
     text = start_loading_text(options, source.folder);
     model = source.load();

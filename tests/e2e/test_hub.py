@@ -185,3 +185,12 @@ def test_a_shard_outside_the_folder_is_refused(serve, hub, name):
 def test_a_mistyped_model_is_named(serve, model, flags, message):
     with pytest.raises(StartError, match=message):
         serve(*flags, model=model)
+
+
+@pytest.mark.mpi
+def test_a_layout_is_checked_before_the_weights_are_downloaded(serve, hub, files):
+    with pytest.raises(StartError, match="cannot run with -tp 3"):
+        serve("-tp", 3)
+    assert not any(map(is_large, names(hub)))
+    serve("-tp", 2)
+    assert names(hub) == sorted(files)
