@@ -5,6 +5,8 @@ layers, and the workloads have few steps with many rows. tests/backend/cuda/rank
 """
 
 import json
+import os
+import signal
 
 import pytest
 from agreement import disagreements, random_prompts, serve, trace
@@ -12,9 +14,10 @@ from checkpoints import random_values, write_model
 from configs import LARGE_FAMILIES, MXFP4, TOKENIZER_SIZE, kimi_k3_config, kimi_linear_config
 from drafters import DRAFTERS, agreeable_values, write_drafter
 from formats import format_of
+from jobs import error_after, open_addresses
 from oracle import Oracle
 
-from server import failure
+from server import Server, failure, run
 
 pytestmark = [pytest.mark.cuda, pytest.mark.mpi]
 
@@ -77,6 +80,37 @@ def test_ranks_match_the_oracle(tmp_path, name, layout):
     stored = format_of(MODELS[name])
     bound = "fp8" if stored and stored.has_fp8_inputs else "bf16"
     assert not disagreements(Oracle(folder, "cpu"), bound, {"all": traces}, f"{name} {layout}")
+
+
+def test_a_graph_exchanges_no_more_than_the_layout_needs(tmp_path):
+    flags = [
+        "-tp",
+        2,
+        "-dp",
+        2,
+        "--streams",
+        2,
+        "--prompt-len",
+        4,
+        "--output-len",
+        6,
+        "--json",
+        "--skip-tokenizer-init",
+    ]
+    result = run("bench", write_model(tmp_path, MODELS["kimi_linear"]), "--device", "cuda", *flags)
+    assert result.returncode == 0, result.stderr
+    traffic = json.loads(result.stdout)["decode"][0]["traffic"]
+    assert traffic["collectives"] == traffic["needed_collectives"] == 7
+    assert 0 < traffic["bytes"] <= traffic["needed_bytes"]
+
+
+def test_nccl_keeps_to_loopback_and_a_lost_rank_ends_the_server(tiny_checkpoint, job):
+    """With one row and no drafts or cache, every request rounds alike."""
+    flags = ["--max-model-len", 64, "--max-num-seqs", 1, "-sc.method", "none", "--no-enable-prefix-caching", "-tp", 2]
+    with Server(tiny_checkpoint("llama"), "--device", "cuda", *flags, env=job.env) as server, job.leaving_nothing():
+        assert set(open_addresses(job)) <= {"0100007F", "00000000000000000000000001000000"}
+        error_after(lambda: os.kill(job.rank(1), signal.SIGKILL), server)
+        assert server.process.wait(20) == 1
 
 
 def test_more_ranks_than_gpus_are_refused(tiny_checkpoint):
