@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <mutex>
+
 #include "ops/argument.h"
 
 #if HEADRACE_CUDA
@@ -17,10 +20,16 @@ namespace {
 
 constexpr int kHopper = 9;
 
-// Makes a device current, and gives the caller its own back.
+// A launch sets its kernel's limit of shared memory on the device, which another thread must not lower in between.
+std::mutex& launch_turn(int device) {
+  static std::array<std::mutex, 16> turns;
+  return turns[device % turns.size()];
+}
+
+// Makes a device current for one thread's launches, and gives the caller its own back.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : device_(device) {
+  explicit DeviceScope(int device) : turn_(launch_turn(device)), device_(device) {
     int major = 0;
     const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
     if (status != cudaSuccess || major != kHopper) {
@@ -38,6 +47,7 @@ class DeviceScope {
   }
 
  private:
+  std::lock_guard<std::mutex> turn_;
   int device_;
   int callers_ = 0;
 };
