@@ -9,7 +9,7 @@ namespace headrace::cuda::delta_rule {
 
 inline constexpr int kEarlierTokens = kFilterTaps - 1;
 
-HEADRACE_PORTABLE StateLayout page_layout() { return {Type::kFloat32, kStateValues, true}; }
+HEADRACE_PORTABLE StateLayout page_layout() { return {Type::kFloat32, kStateValues}; }
 __device__ inline Normalizer mixer_normalizer() { return {true, 0.0883883476F}; }  // 1 / sqrt(kHeadSize)
 
 // Where things start in a token's projection.
@@ -68,7 +68,7 @@ __device__ inline float mixer_decay_bias(const DeltaRuleArgs& args, int head, in
 }
 
 __device__ inline float activate_gate(const DeltaRuleArgs& args, float x) {
-  return fast_sigmoid(x) * (args.silu_gate ? x : 1.0F);
+  return sigmoid(x) * (args.silu_gate ? x : 1.0F);
 }
 
 // A quarter of a low-rank vector, or of a row of its up projection: what one lane of a quad gives to the tensor core.

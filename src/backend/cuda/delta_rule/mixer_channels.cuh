@@ -134,7 +134,7 @@ class ChannelMaker {
     float tile[4];
     project<kTokens>(inputs + kEarlierTokens, tile);
     const unsigned t = threadIdx.x % kTokens;
-    const float beta = fast_sigmoid(inputs[kEarlierTokens + t].betas[head_ % kRunValues]);
+    const float beta = sigmoid(inputs[kEarlierTokens + t].betas[head_ % kRunValues]);
     convolve<kTokens>(inputs, tokens);
     tokens[t].beta = beta;
     make_decays_or_gates<kTokens>(inputs + kEarlierTokens, tile, tokens, gates);
@@ -149,7 +149,7 @@ class ChannelMaker {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       const float sum = filter_.x * x[t] + filter_.y * x[t + 1] + filter_.z * x[t + 2] + filter_.w * x[t + 3];
-      const float convolved = sum * fast_sigmoid(sum);
+      const float convolved = silu(sum);
       if (convolves()) tokens[t].parts[part()][convolved_] = convolved;
       squares[t] = __fmul_rn(convolved, convolved);
     }

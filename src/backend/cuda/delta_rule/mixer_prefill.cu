@@ -135,7 +135,7 @@ class MixerFront {
 
   __device__ const DecayForm& decay_form() const { return form_; }
   __device__ Normalizer normalizer() const { return mixer_normalizer(); }
-  __device__ float beta(int t) const { return fast_sigmoid(beta_logits_[t]); }
+  __device__ float beta(int t) const { return sigmoid(beta_logits_[t]); }
 
   __device__ void enter(const Chunk& chunk) {
     const Row& row = plan_.rows[chunk.row].row;

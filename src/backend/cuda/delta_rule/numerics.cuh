@@ -37,19 +37,12 @@ __device__ inline float fast_log2(float x) {
   return x;
 }
 
-__device__ inline float fast_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 __device__ inline float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 inline constexpr float kLog2E = 1.44269504F;
-
-__device__ inline float fast_sigmoid(float x) { return fast_reciprocal(1.0F + fast_exp2(-kLog2E * x)); }
 
 // Two values of either 16-bit type in a word, the first in its low half.
 __device__ inline float2 unpack(uint32_t pair, Type type) {
@@ -107,7 +100,7 @@ class DecayForm {
     if (is_direct_) {
       map([](float x) { return kLog2E * x; });
     } else if (lower_bound_ < 0) {
-      map([&](float x) { return kLog2E * lower_bound_ * fast_sigmoid(rate * x); });
+      map([&](float x) { return kLog2E * lower_bound_ * sigmoid(rate * x); });
     } else {
       map([&](float x) { return -rate * softplus2(__fmul_rn(kLog2E, x)); });
     }
@@ -149,11 +142,8 @@ __device__ inline void empty_ring(Ring& ring, int32_t position) {
 struct StateLayout {
   Type type;
   int64_t head_stride;
-  bool has_rings;
 
-  HEADRACE_PORTABLE static StateLayout of(const Pool& pool) {
-    return {pool.type, pool.head_stride, pool.rings != nullptr};
-  }
+  HEADRACE_PORTABLE static StateLayout of(const Pool& pool) { return {pool.type, pool.head_stride}; }
 
   __device__ std::byte* state(const Slot& slot, int head) const {
     return in_global(slot.state + head * head_stride * bytes_of(type));

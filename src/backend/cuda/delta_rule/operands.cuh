@@ -47,7 +47,7 @@ __device__ inline uint16_t* output_of(const Operation& operation, int token, int
 
 __device__ inline float widen_beta(const Operation& operation, uint32_t bits) {
   const float beta = unpack(bits, operation.type).x;
-  return operation.beta_is_logit ? fast_sigmoid(beta) : beta;
+  return operation.beta_is_logit ? sigmoid(beta) : beta;
 }
 
 // In two steps, so that the load can be in flight beside others. Each type has its own register, or the load that is
