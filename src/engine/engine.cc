@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "engine/groups.h"
+#include "engine/page_accesses.h"
 
 namespace headrace {
 
@@ -36,6 +37,19 @@ class Engine::Loop {
   void cancel(SequenceId id) {
     const std::scoped_lock lock(mutex_);
     cancelled_.push_back(id);
+    mail_arrived_.notify_one();
+  }
+
+  void access(PageAccess access) {
+    const std::scoped_lock lock(mutex_);
+    asked_accesses_.push_back(std::move(access));
+    mail_arrived_.notify_one();
+  }
+
+  void close(HandoverId handover, bool is_complete) {
+    const std::scoped_lock lock(mutex_);
+    closed_.emplace_back(handover, is_complete);
+    mail_arrived_.notify_one();
   }
 
   void reset_prefix_cache() {
@@ -86,19 +100,27 @@ class Engine::Loop {
     }
   }
 
-  bool has_work() const { return !failure_ && !groups_.idle(); }
+  bool has_work() const { return !failure_ && (!accesses_.empty() || !(groups_.idle() || awaits_mail_)); }
+
+  bool has_mail() const {
+    return !submitted_.empty() || !cancelled_.empty() || !asked_accesses_.empty() || !closed_.empty() ||
+           !measurements_.empty() || resets_cache_;
+  }
 
   // Sleeps while there is no work.
   Measurements read_mail(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
-    if (!has_work()) {
-      mail_arrived_.wait(lock, stop, [&] { return !submitted_.empty() || !measurements_.empty() || resets_cache_; });
-    }
+    if (!has_work()) mail_arrived_.wait(lock, stop, [&] { return has_mail(); });
+    awaits_mail_ = false;
     for (auto& [id, generation] : submitted_) groups_.add(id, std::move(generation));
     for (const SequenceId id : cancelled_) groups_.cancel(id);
+    for (PageAccess& access : asked_accesses_) accesses_.add(std::move(access));
+    for (const auto& [handover, is_complete] : closed_) groups_.close_handover(handover, is_complete);
     if (std::exchange(resets_cache_, false)) groups_.clear_cache();
     submitted_.clear();
     cancelled_.clear();
+    asked_accesses_.clear();
+    closed_.clear();
     update_stats();
     return std::exchange(measurements_, {});
   }
@@ -108,7 +130,13 @@ class Engine::Loop {
       while (groups_.in_flight()) report(groups_.collect_step());
       measurements.back().set_value(groups_.measure_limits());
     }
+    if (!accesses_.empty()) {
+      const Clock::time_point start = Clock::now();
+      while (groups_.in_flight()) report(groups_.collect_step());
+      accesses_.take_turn(groups_, Clock::now() - start);
+    }
     groups_.launch_steps();
+    awaits_mail_ = !groups_.in_flight();
     publish_stats();
     if (groups_.in_flight()) report(groups_.collect_step());
   }
@@ -135,6 +163,8 @@ class Engine::Loop {
 
   // Only the engine's thread uses these.
   Groups groups_;
+  PageAccesses accesses_;
+  bool awaits_mail_ = false;  // Any sequences wait for an import, or for the pages of an export.
   std::exception_ptr failure_;
 
   // The mailbox and the statistics, under the mutex.
@@ -143,6 +173,8 @@ class Engine::Loop {
   uint64_t next_id_ = 0;
   std::vector<std::pair<SequenceId, Generation>> submitted_;
   std::vector<SequenceId> cancelled_;
+  std::vector<PageAccess> asked_accesses_;
+  std::vector<std::pair<HandoverId, bool>> closed_;
   Measurements measurements_;
   bool resets_cache_ = false;
   EngineStats stats_;
@@ -161,6 +193,8 @@ Engine::~Engine() = default;
 SequenceId Engine::submit(Generation generation) { return loop_->submit(std::move(generation)); }
 void Engine::cancel(SequenceId sequence) { loop_->cancel(sequence); }
 void Engine::reset_prefix_cache() { loop_->reset_prefix_cache(); }
+void Engine::access(PageAccess access) { loop_->access(std::move(access)); }
+void Engine::close(HandoverId handover, bool is_complete) { loop_->close(handover, is_complete); }
 int Engine::groups() const { return loop_->groups(); }
 const Capacity& Engine::capacity() const { return loop_->capacity(); }
 EngineStats Engine::stats() const { return loop_->stats(); }

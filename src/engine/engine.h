@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -18,8 +19,22 @@
 #include "core/constraint.h"
 #include "core/ids.h"
 #include "engine/speculation.h"
+#include "scheduler/handover.h"
 
 namespace headrace {
+
+// Gets a handover that has opened, and must see to it that it is closed. It runs on the engine's thread, and must not
+// block. The engine lets go of it as soon as no further handover can come.
+using HandoverListener = std::function<void(Handover)>;
+
+// Reads pages of an export, or writes pages of an import.
+struct PageAccess {
+  HandoverId handover;
+  std::vector<Page> pages;       // Not empty.
+  std::vector<std::byte> bytes;  // An equal part for each page, as Backend::read_page takes it.
+  // Gets the bytes, unless the handover was not open. It runs on the engine's thread, or never if the engine stops.
+  std::function<void(std::optional<std::vector<std::byte>>)> done;
+};
 
 // One sequence to generate. It has been validated: its tokens are in the vocabulary, its settings are in range, its
 // prompt is not empty, and the prompt and `max_tokens` together fit `max_model_len`.
@@ -36,6 +51,10 @@ struct Generation {
   std::vector<int> boundaries;             // Where the prompt's messages meet, ascending. Later prompts branch there.
   std::optional<int> group;                // The data-parallel group to run it, in place of the engine's choice.
   bool is_further_choice = false;          // It runs in the group of the sequence that was submitted just before it.
+
+  // Either may be empty. They need two tokens of prompt, one to draw, and no prompt logprobs.
+  HandoverListener on_export;  // Before the first Progress.
+  HandoverListener on_import;  // The sequence waits for it in its seat.
 };
 
 enum class FinishReason : uint8_t {
@@ -52,7 +71,7 @@ struct Progress {
   std::vector<ScoredToken> prompt;  // All prompt logprobs at once, in the sequence's first Progress.
   std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // If set, no more follows.
-  int cached_tokens = 0;               // How much of the prompt came from the prefix cache. The same every time.
+  int cached_tokens = 0;               // Of the prompt, from the prefix cache or an import. The same every time.
   std::chrono::steady_clock::time_point admission = {};  // When its first step was launched.
 };
 
@@ -86,6 +105,7 @@ struct EngineStats {
   int64_t prompt_tokens = 0;
   int64_t cache_queries = 0;  // The prompt tokens that were looked up in the prefix cache,
   int64_t cache_hits = 0;     // and those that were found.
+  int64_t imported_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t steps = 0;
@@ -123,6 +143,12 @@ class Engine {
 
   // Later sequences find nothing in the prefix cache but what running ones use or leave there.
   void reset_prefix_cache();
+
+  // Accesses are done in their order, a little at a time between steps.
+  void access(PageAccess access);
+
+  // Valid at any time. If an import is not complete, its sequence computes the prompt itself.
+  void close(HandoverId handover, bool is_complete);
 
   int groups() const;
   const Capacity& capacity() const;  // Of each group.

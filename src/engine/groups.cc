@@ -28,8 +28,8 @@ void add_group(EngineStats& sum, const EngineStats& group) {
        {&Stats::running, &Stats::waiting, &Stats::pages_in_use, &Stats::cached_pages, &Stats::spilled_pages}) {
     sum.*gauge += group.*gauge;
   }
-  for (const auto counter : {&Stats::prompt_tokens, &Stats::cache_queries, &Stats::cache_hits, &Stats::generated_tokens,
-                             &Stats::preemptions}) {
+  for (const auto counter : {&Stats::prompt_tokens, &Stats::cache_queries, &Stats::cache_hits, &Stats::imported_tokens,
+                             &Stats::generated_tokens, &Stats::preemptions}) {
     sum.*counter += group.*counter;
   }
   for (const auto counter : {&DraftStats::rounds, &DraftStats::verified, &DraftStats::accepted}) {
@@ -86,6 +86,15 @@ void Groups::cancel(SequenceId id) {
 
 void Groups::clear_cache() {
   for (const auto& pipeline : pipelines_) pipeline->clear_cache();
+}
+
+bool Groups::access_page(HandoverId handover, Page page, std::span<std::byte> bytes) {
+  return std::ranges::any_of(pipelines_,
+                             [&](const auto& pipeline) { return pipeline->access_page(handover, page, bytes); });
+}
+
+void Groups::close_handover(HandoverId handover, bool is_complete) {
+  for (const auto& pipeline : pipelines_) pipeline->close_handover(handover, is_complete);
 }
 
 void Groups::launch_steps() { launch_together(pipelines_); }

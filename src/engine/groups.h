@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -20,6 +21,8 @@ class Groups {
   void add(SequenceId id, Generation generation);
   void cancel(SequenceId id);
   void clear_cache();
+  bool access_page(HandoverId handover, Page page, std::span<std::byte> bytes);
+  void close_handover(HandoverId handover, bool is_complete);
 
   void launch_steps();
   std::vector<Progress> collect_step();

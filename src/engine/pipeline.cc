@@ -38,16 +38,22 @@ void Pipeline::add(SequenceId id, Generation generation) {
   generation.sampling.stop_tokens.assign(lane_stops.begin(), lane_stops.end());
   if (generation.constraint)
     masker_.add(id, std::move(generation.constraint), static_cast<int>(generation.prompt.size()));
-  open_.emplace(id, Open{.sampling = std::move(generation.sampling),
-                         .output = SequenceOutput(std::move(generation.stop_tokens)),
-                         .uncounted_prompt_tokens = static_cast<int>(generation.prompt.size())});
+  const Open& open = open_
+                         .emplace(id, Open{.sampling = std::move(generation.sampling),
+                                           .output = SequenceOutput(std::move(generation.stop_tokens)),
+                                           .uncounted_prompt_tokens = static_cast<int>(generation.prompt.size()),
+                                           .on_export = std::move(generation.on_export),
+                                           .on_import = std::move(generation.on_import)})
+                         .first->second;
   scheduler_.add(id, {.prompt = std::move(generation.prompt),
                       .max_tokens = generation.max_tokens,
                       .logprobs = generation.logprobs,
                       .prompt_logprobs = generation.prompt_logprobs,
                       .priority = generation.priority,
                       .cache_salt = std::move(generation.cache_salt),
-                      .boundaries = std::move(generation.boundaries)});
+                      .boundaries = std::move(generation.boundaries),
+                      .exports = open.on_export != nullptr,
+                      .imports = open.on_import != nullptr});
 }
 
 void Pipeline::close(SequenceId id, bool stopped) {
@@ -59,22 +65,43 @@ void Pipeline::close(SequenceId id, bool stopped) {
 
 StepSize Pipeline::plan_step() {
   plan_ = scheduler_.plan();
-  if (plan_.rows.empty()) return {};
   for (const Admission& admission : plan_.admissions) {
     backend_.bind(admission.lane, open_.at(admission.sequence).sampling, admission.prompt, admission.output);
   }
+  announce_handovers();
+  if (plan_.rows.empty()) return {};
   for (size_t index = 0; index < plan_.rows.size(); ++index) {
     if (plan_.rows[index].phase == Phase::kDecode) continue;
     Open& open = open_.at(plan_.sequences[index]);
     if (!open.admission) open.admission = std::chrono::steady_clock::now();
+    open.on_import = nullptr;
   }
   if (policy_) {
     scheduler_.add_drafts(plan_, policy_->wish(plan_, scheduler_));
     policy_->launched(plan_);
   }
   masker_.mark_rows(plan_);
-  if (const std::vector<PageCopy> copies = scheduler_.take_copies(); !copies.empty()) backend_.copy_pages(copies);
+  queue_copies();
   return StepSize::of(plan_.rows);
+}
+
+void Pipeline::queue_copies() {
+  if (const std::vector<PageCopy> copies = scheduler_.take_copies(); !copies.empty()) backend_.copy_pages(copies);
+}
+
+void Pipeline::announce_handovers() {
+  for (Handover& handover : scheduler_.take_handovers()) {
+    const Open& open = open_.at(handover.id.sequence);
+    const HandoverListener& listener = handover.id.is_export() ? open.on_export : open.on_import;
+    listener(std::move(handover));
+  }
+}
+
+bool Pipeline::access_page(HandoverId handover, Page page, std::span<std::byte> bytes) {
+  if (!scheduler_.is_open(handover)) return false;
+  queue_copies();  // One may yet have to save what the page held for the prefix cache.
+  handover.is_export() ? backend_.read_page(page, bytes) : backend_.write_page(page, bytes);
+  return true;
 }
 
 void Pipeline::launch_step(const StepSize& agreed) {
@@ -99,6 +126,7 @@ std::vector<Progress> Pipeline::collect_step() {
   if (!launched.has_rows) return {};
 
   std::vector<RowResult> rows = scheduler_.land(result);
+  announce_handovers();
   if (policy_) policy_->landed(rows);
   std::vector<Progress> news;
   news.reserve(rows.size());
@@ -126,7 +154,8 @@ std::optional<Progress> Pipeline::take(RowResult& row) {
   if (const int prompt_tokens = std::exchange(open.uncounted_prompt_tokens, 0); prompt_tokens > 0) {
     totals_.prompt_tokens += prompt_tokens;
     totals_.cache_queries += caches_ ? prompt_tokens : 0;
-    totals_.cache_hits += row.cached_tokens;
+    totals_.cache_hits += row.cached_tokens - row.imported_tokens;
+    totals_.imported_tokens += row.imported_tokens;
   }
   totals_.generated_tokens += std::ssize(progress->tokens);
   count_drafts(row.run, totals_.drafts);

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -27,6 +28,10 @@ class Pipeline {
   void add(SequenceId id, Generation generation);
   void cancel(SequenceId id) { close(id, false); }
   void clear_cache() { scheduler_.clear_cache(); }
+
+  // Returns false if the handover is not open. No step may be in flight.
+  bool access_page(HandoverId handover, Page page, std::span<std::byte> bytes);
+  void close_handover(HandoverId handover, bool is_complete) { scheduler_.close(handover, is_complete); }
 
   // Plans the next step, which may have no rows. One that has any must be launched before all else.
   StepSize plan_step();
@@ -54,6 +59,7 @@ class Pipeline {
     SequenceOutput output;
     int uncounted_prompt_tokens;  // A prompt counts once, when it has run, however often it is recomputed.
     std::optional<std::chrono::steady_clock::time_point> admission = {};
+    HandoverListener on_export, on_import;
   };
 
   struct Launched {
@@ -64,6 +70,8 @@ class Pipeline {
   std::optional<Progress> take(RowResult& row);
   bool stops_lane(const RowResult& row) const;
   void close(SequenceId id, bool stopped);
+  void queue_copies();
+  void announce_handovers();
 
   Backend& backend_;
   bool caches_;

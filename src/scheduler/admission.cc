@@ -41,15 +41,15 @@ bool Scheduler::admit(Plan& plan) {
 void Scheduler::overtake(Queue::iterator blocked, Plan& plan) {
   if (!seats_.has_free_lane()) return;
   const PageArena& arena = seats_.arena();
-  int allowance = std::min(arena.pages() - pages_for(*blocked->second), arena.pages() / kOvertakersShare);
+  int allowance = std::min(arena.pages() - blocked->second->sequence.pages_to_sit(), arena.pages() / kOvertakersShare);
   for (auto later = seated_.upper_bound(blocked->first); later != seated_.end(); ++later) {
-    allowance -= pages_for(*later->second);
+    allowance -= later->second->sequence.pages_to_sit();
   }
   auto next = std::next(blocked);
   for (int distance = 0; distance < kOvertakingDistance; ++distance) {
     if (next == waiting_.end() || next->first.priority != blocked->first.priority) return;
     const auto candidate = next++;
-    const int pages = pages_for(*candidate->second);
+    const int pages = candidate->second->sequence.pages_to_sit();
     if (pages > allowance || try_to_seat(*candidate->second, plan) != Attempt::kSeated) continue;
     allowance -= pages;
     seated_.insert(waiting_.extract(candidate));
@@ -63,12 +63,13 @@ Scheduler::Attempt Scheduler::try_to_seat(Entry& entry, Plan& plan) {
   Sequence& sequence = entry.sequence;
   const Match match = find(sequence.wanted_prefix());
   if (find_leader(entry, match)) return Attempt::kFollows;
-  if (const int needed = pages_for(entry) - match.pages_in_use; available < needed) {
+  if (const int needed = sequence.pages_to_sit() - match.pages_in_use; available < needed) {
     entry.needed_pages = needed;
     return Attempt::kNoRoom;
   }
   entry.needed_pages = 0;
-  sequence.sit(match);
+  sequence.sit(entry.rank.id, match);
+  if (sequence.import()) handovers_.push_back(*sequence.import());
   plan.admissions.push_back({entry.rank.id, sequence.seat()->lane(), sequence.prompt(), sequence.output()});
   return Attempt::kSeated;
 }
@@ -99,10 +100,6 @@ bool Scheduler::find_leader(Entry& entry, const Match& match) {
 
 Match Scheduler::find(const Prefix& prefix) const {
   return commons_.policy ? cache_.find(prefix, commons_.policy->spacing) : Match{};
-}
-
-int Scheduler::pages_for(const Entry& entry) const {
-  return static_cast<int>(seats_.layout().pages_for(entry.sequence.length()));
 }
 
 }  // namespace headrace

@@ -69,7 +69,7 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
   std::vector<Reading> readings;
   for (const auto& [rank, entry] : seated_) {
     Sequence& sequence = entry->sequence;
-    if (sequence.fully_planned() || !sequence.make_room()) continue;
+    if (sequence.fully_planned() || sequence.import() || !sequence.make_room()) continue;
     if (sequence.prefilling()) {
       readers.push_back(entry);
       readings.push_back({rank.priority, sequence.position(), sequence.unread(),
@@ -85,6 +85,7 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
     if (shares[index] == 0) continue;
     add_row(*readers[index], shares[index]);
     readers[index]->sequence.add_checkpoints(plan.rows.back(), flight.back().record);
+    readers[index]->sequence.add_export(plan.rows.back(), flight.back().record);
   }
   // Checkpoints in flight hold pages, and a steady run of them could keep out a sequence that waits for pages.
   if (!waiting_.empty() && seats_.has_free_lane()) return;
@@ -146,6 +147,7 @@ std::vector<RowResult> Scheduler::land(const StepResult& result) {
     if (found == entries_.end()) continue;
     Sequence& sequence = found->second.sequence;
     sequence.land(record, scored, drawn);
+    if (record.exported && drawn.front().finite) keep_export(found->second, std::move(*record.exported));
     const bool last = may_be_last && sequence.complete();
     results.push_back({.sequence = id,
                        .finite = std::ranges::all_of(scored.first(record.prompt_scores), &ScoredToken::finite),
@@ -153,7 +155,8 @@ std::vector<RowResult> Scheduler::land(const StepResult& result) {
                        .drawn = drawn,
                        .run = run,
                        .last = last,
-                       .cached_tokens = sequence.cached_tokens()});
+                       .cached_tokens = sequence.cached_tokens(),
+                       .imported_tokens = sequence.imported_tokens()});
     if (last) remove(id);
   }
   in_flight_.pop_front();
@@ -171,7 +174,7 @@ int Scheduler::running() const {
 }
 
 void Scheduler::audit_if_idle() {
-  if (!idle()) return;
+  if (!idle() || !exports_.empty()) return;
   invariant(seats_.all_free(), "an idle scheduler uses no lane and no page");
   cache_.audit();
 }

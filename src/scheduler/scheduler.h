@@ -21,6 +21,7 @@
 #include <span>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -28,6 +29,7 @@
 #include "blocks/cache_layout.h"
 #include "core/ids.h"
 #include "scheduler/checkpoint_plan.h"
+#include "scheduler/handover.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/seat.h"
 #include "scheduler/sequence.h"
@@ -69,6 +71,7 @@ struct RowResult {
   Run run;            // Empty unless the row draws.
   bool last = false;  // The sequence has all that it asked for, and the scheduler has dropped it.
   int cached_tokens = 0;
+  int imported_tokens = 0;  // Of those.
 };
 
 class Scheduler {
@@ -82,8 +85,8 @@ class Scheduler {
   // lane stopped at the last token that has landed.
   void remove(SequenceId id, bool stopped = false);
 
-  // The next step, which counts as in flight from now on; or no rows, if nothing can run before a step lands or a
-  // sequence is added.
+  // The next step, which counts as in flight from now on; or no rows, if nothing can run before a step lands, a
+  // sequence is added or removed, or a handover is closed. It may have admissions even so.
   Plan plan();
 
   // Adds drafts to the plan that was just made. There is a wish for each row.
@@ -99,6 +102,11 @@ class Scheduler {
   int cached_prefix(std::string_view salt, std::span<const Token> prompt) const;
 
   void clear_cache() { cache_.clear(); }
+
+  // The imports that planning has opened, and the exports that landing has. Their pages are ready after take_copies().
+  std::vector<Handover> take_handovers() { return std::exchange(handovers_, {}); }
+  bool is_open(HandoverId id) const;
+  void close(HandoverId id, bool is_complete);
 
   // The prompt and all output that has landed.
   std::span<const Token> tokens(SequenceId id) const { return entries_.at(id).sequence.tokens(); }
@@ -158,7 +166,9 @@ class Scheduler {
   bool is_following(Entry& entry) const;
   bool find_leader(Entry& entry, const Match& match);
   Match find(const Prefix& prefix) const;
-  int pages_for(const Entry& entry) const;
+
+  // In handover.cc.
+  void keep_export(const Entry& entry, Caches caches);
 
   int step_tokens_;
   int max_model_len_;
@@ -170,6 +180,8 @@ class Scheduler {
   Queue seated_;
   Queue waiting_;
   std::deque<std::vector<RowInFlight>> in_flight_;
+  std::unordered_map<SequenceId, Caches> exports_;
+  std::vector<Handover> handovers_;
   int64_t preemptions_ = 0;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/error.h"
+
 namespace headrace {
 namespace {
 
@@ -19,19 +21,30 @@ Sequence::Sequence(Demand demand, const Commons& commons)
       logprobs_(demand.logprobs),
       prompt_logprobs_(demand.prompt_logprobs),
       salt_(std::move(demand.cache_salt)),
-      boundaries_(std::move(demand.boundaries)) {}
+      boundaries_(std::move(demand.boundaries)),
+      exports_(demand.exports),
+      imports_(demand.imports),
+      exported_state_(commons.seats.arena()) {
+  exports_ &= pages_to_sit() <= commons.seats.arena().pages();
+}
 
 Prefix Sequence::wanted_prefix() const {
   return {salt_, tokens_, scored_ < prompt_length_ - 1 ? prompt_logprobs_ : std::nullopt};
 }
 
-void Sequence::sit(const Match& match) {
+void Sequence::sit(SequenceId id, const Match& match) {
   Hit hit = commons_.cache.claim(wanted_prefix(), match);
   path_.emplace(std::move(hit.path));
-  seat_ = commons_.seats.take(std::move(hit.caches), match.position, length());
-  position_ = sound_ = last_checkpoint_ = match.position;
+  if (imports_ && !started_ && match.position < handover_position()) start_import(id, hit.caches, match.position);
+  position_ = import_ ? import_->position : match.position;
+  seat_ = commons_.seats.take(std::move(hit.caches), position_, length());
+  if (exports_) invariant(exported_state_.grow_to(commons_.seats.layout().state_pages), "an export fits");
+  sound_ = last_checkpoint_ = match.position;
   prefill_end_ = length();
-  if (!started_) cached_tokens_ = match.position;
+  if (!started_) {
+    cached_tokens_ = position_;
+    imported_tokens_ = position_ - match.position;
+  }
   if (std::ssize(hit.scores) > scored_) {
     scores_ = std::move(hit.scores);
     scored_ = match.position;
@@ -40,7 +53,7 @@ void Sequence::sit(const Match& match) {
   next_reply_checkpoint_ = length() + commons_.policy->spacing;
   checkpoints_ = {*commons_.policy,
                   can_rewind(commons_.seats.layout()),
-                  {.length = length(), .start = match.position, .fork = match.fork, .boundaries = boundaries_}};
+                  {.length = length(), .start = position_, .fork = match.fork, .boundaries = boundaries_}};
 }
 
 // The state slot itself becomes the checkpoint, if it stands at the last token that has landed. The checkpoint near the
@@ -54,6 +67,8 @@ void Sequence::leave_seat(bool stopped) {
     file_checkpoint(sound_, std::move(pages), Reuse::kLikely);
   }
   checkpoints_ = {};
+  import_.reset();
+  exported_state_.truncate(0);
   path_.reset();
   seat_.reset();
 }

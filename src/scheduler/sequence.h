@@ -12,6 +12,7 @@
 #include "backend/step.h"
 #include "core/ids.h"
 #include "scheduler/checkpoint_plan.h"
+#include "scheduler/handover.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/seat.h"
 
@@ -26,6 +27,8 @@ struct Demand {
   int64_t priority = 0;                // Lower is served first.
   std::string cache_salt;
   std::vector<int> boundaries;  // Between the prompt's messages, ascending.
+  bool exports = false;  // See handover.h. Either needs two tokens of prompt, one to draw, and no prompt logprobs.
+  bool imports = false;
 };
 
 // What a row that draws would like to do besides. It gets as much as the limits and the spare room allow.
@@ -58,6 +61,7 @@ struct RowRecord {
   int prompt_scores = 0;  // of which the first are prompt logprobs.
   std::vector<Checkpoint> checkpoints;
   std::vector<Snapshot> snapshots;  // For the row to point to.
+  std::optional<Caches> exported;
 };
 
 // Planning runs ahead of results, so the counts here include rows that are still in flight, and the tokens do not.
@@ -75,13 +79,14 @@ class Sequence {
   int length() const { return static_cast<int>(tokens_.size()); }
   bool complete() const { return length() == final_length_; }
   bool started() const { return started_; }
-  int cached_tokens() const { return cached_tokens_; }  // Of its prompt, when it started.
+  int cached_tokens() const { return cached_tokens_; }      // Of its prompt, when it started.
+  int imported_tokens() const { return imported_tokens_; }  // Of those.
 
   // What to look for in the cache.
   Prefix wanted_prefix() const;
 
   // Goes on from a match. The rest of the prompt and any output from before a preemption are prefilled alike.
-  void sit(const Match& match);
+  void sit(SequenceId id, const Match& match);
   const std::shared_ptr<Seat>& seat() const { return seat_; }
 
   // Leaves what it can to the cache. If its lane has `stopped`, the rows in flight change nothing.
@@ -124,6 +129,13 @@ class Sequence {
   // The prompt logprobs that have landed. It keeps none.
   std::vector<ScoredToken> take_scores() { return std::exchange(scores_, {}); }
 
+  // In handover.cc.
+  int handover_position() const { return prompt_length_ - 1; }
+  int pages_to_sit() const;
+  const std::optional<Handover>& import() const { return import_; }  // While it has one, it gets no row.
+  void end_import(bool is_complete);
+  void add_export(Row& row, RowRecord& record);  // After the row's checkpoints.
+
  private:
   int tokens_ahead() const { return std::max(unread(), 1); }
   Prefix known_prefix() const { return {salt_, tokens_, prompt_logprobs_, scores_}; }
@@ -132,6 +144,7 @@ class Sequence {
   void add_proposal(Row& row, const DraftWish& wish, int max_model_len);
   RowRecord::Checkpoint* reserve_checkpoint(int position, RowRecord& record);
   void file_checkpoint(int position, PageList pages, Reuse reuse);
+  void start_import(SequenceId id, Caches& caches, int cached_position);
 
   const Commons& commons_;
   std::vector<Token> tokens_;
@@ -145,6 +158,7 @@ class Sequence {
   std::vector<ScoredToken> scores_;
   bool started_ = false;
   int cached_tokens_ = 0;
+  int imported_tokens_ = 0;
 
   std::shared_ptr<Seat> seat_;
   int position_ = 0;
@@ -157,6 +171,12 @@ class Sequence {
   int next_reply_checkpoint_ = 0;
   int sound_ = 0;  // The positions that are known to be finite.
   bool overflowed_ = false;
+
+  bool exports_;
+  bool imports_;
+  PageList exported_state_;  // Taken with the seat, so that an export never finds the arena full.
+  std::optional<Handover> import_;
+  int seatings_ = 0;
 };
 
 }  // namespace headrace

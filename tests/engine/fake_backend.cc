@@ -122,6 +122,7 @@ FakeBackend::FakeBackend(const BackendOptions& options, int page_tokens, int sta
       pages_(capacity_.pages + capacity_.spill_pages,
              std::vector<uint64_t>(std::max(page_tokens, chunks ? chunks->page_tokens : 0), kLeftover)),
       lanes_(options.max_num_seqs) {
+  capacity_.layout.page_bytes = static_cast<int64_t>(std::span(pages_.front()).size_bytes());
   capacity_.layout.drafter_reach = kFakeReach;
   capacity_.max_model_len = static_cast<int>(capacity_.layout.tokens_in(capacity_.pages));
 }
@@ -196,12 +197,18 @@ void FakeBackend::apply(std::span<const PageCopy> copies) {
   for (const auto& [from, to] : copies) pages_.at(index_of(to)) = pages_.at(index_of(from));
 }
 
-void FakeBackend::read_page(Page /*page*/, std::span<std::byte> /*bytes*/) {
-  ADD_FAILURE() << "the engine never waits to read a page";
+std::span<std::byte> FakeBackend::settled_bytes(Page page) {
+  EXPECT_EQ(steps_in_flight(), 0) << "the engine touches pages only between steps";
+  apply(std::exchange(copies_, {}));
+  return std::as_writable_bytes(std::span(pages_.at(index_of(page))));
 }
 
-void FakeBackend::write_page(Page /*page*/, std::span<const std::byte> /*bytes*/) {
-  ADD_FAILURE() << "the engine never waits to write a page";
+void FakeBackend::read_page(Page page, std::span<std::byte> bytes) {
+  std::ranges::copy(settled_bytes(page).first(bytes.size()), bytes.begin());
+}
+
+void FakeBackend::write_page(Page page, std::span<const std::byte> bytes) {
+  std::ranges::copy(bytes, settled_bytes(page).begin());
 }
 
 // The rows of a step run side by side, so none may touch a page that another writes.

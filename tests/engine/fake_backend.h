@@ -96,6 +96,7 @@ class FakeBackend : public Backend {
   std::vector<Page> written_by(const Row& row) const;
   void check_limits(const Row& row) const;
   void apply(std::span<const PageCopy> copies);
+  std::span<std::byte> settled_bytes(Page page);
   void run(const QueuedRow& queued, StepResult& result);
   uint64_t prefill(const QueuedRow& queued, StepResult& result);
   void draw_run(const QueuedRow& queued, uint64_t context, const Drafts& drafts, Run& run, StepResult& result);

@@ -60,6 +60,20 @@ class Rig {
     transcripts_.record(pipeline_.collect_step());
   }
 
+  // Unlike step(), it allows for sequences that wait for a handover.
+  void step_if_possible() {
+    launch_together(std::array{&pipeline_});
+    if (pipeline_.in_flight()) transcripts_.record(pipeline_.collect_step());
+  }
+
+  bool access_page(HandoverId handover, Page page, std::span<std::byte> bytes) {
+    while (pipeline_.in_flight()) transcripts_.record(pipeline_.collect_step());
+    return pipeline_.access_page(handover, page, bytes);
+  }
+
+  void close(HandoverId handover, bool is_complete) { pipeline_.close_handover(handover, is_complete); }
+  bool idle() const { return pipeline_.idle(); }
+
   // Runs to the end. Each reply must equal its baseline, or stop where it was cancelled or failed, and nothing may be
   // held.
   void finish() {
