@@ -129,7 +129,6 @@ constexpr Missing kMissingValues[] = {
     {"--hf-token", "set HF_TOKEN instead"},
     {"--kv-cache-dtype", "caches have the type of --dtype, so use `auto`", {"auto", "bfloat16"}},
     {"--kv-offloading-backend", "the prefix cache spills to host memory only", {"native"}},
-    {"--kv-transfer-config", "caches stay within one server"},
     {"--logprobs-mode", "logprobs are those of the raw distribution", {"raw_logprobs"}},
     {"--master-addr", kOwnLaunch},
     {"--master-port", kOwnLaunch},

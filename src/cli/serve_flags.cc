@@ -8,7 +8,9 @@
 #include "cli/foreign_flags.h"
 #include "cli/model_flags.h"
 #include "cli/serve.h"
+#include "core/error.h"
 #include "ranks/launcher.h"
+#include "server/kv_transfer_config.h"
 
 namespace headrace {
 namespace {
@@ -55,6 +57,18 @@ void add_service_flags(Flags& flags, ServerOptions& options) {
   flags.toggle("--enable-log-requests", service.logs_requests, "Log each request's id, outcome and counts of tokens");
 }
 
+void add_transfer_flag(Flags& flags, ServerOptions& options) {
+  flags.value("--kv-transfer-config", "JSON",
+              R"(Separate prefill and decode: {"kv_connector": "NixlConnector", "kv_role": ...})",
+              [&options](const std::string& text) {
+                try {
+                  options.transfer = parse_kv_transfer_config(text);
+                } catch (const SetupError& error) {
+                  throw UsageError(error.what());
+                }
+              });
+}
+
 }  // namespace
 
 void add_serve_flags(Flags& flags, ServerOptions& options) {
@@ -63,6 +77,7 @@ void add_serve_flags(Flags& flags, ServerOptions& options) {
   add_sampling_flags(flags, options);
   add_network_flags(flags, options);
   add_service_flags(flags, options);
+  add_transfer_flag(flags, options);
   add_foreign_flags(flags);
 }
 

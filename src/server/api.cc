@@ -12,6 +12,7 @@
 #include "server/anthropic.h"
 #include "server/api_error.h"
 #include "server/chat_completions.h"
+#include "server/kv_transfer_params.h"
 #include "server/lookups.h"
 #include "server/openai.h"
 #include "server/responses.h"
@@ -70,11 +71,13 @@ Job constrained(Job job, const Grammar& grammar) {
 
 }  // namespace
 
-Api::Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOptions options)
+Api::Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOptions options,
+         transfer::Transfers* transfers)
     : model_(model),
       engine_(engine),
       http_(http),
       options_(std::move(options)),
+      transfers_(transfers),
       metrics_(model.names.front(), engine.capacity(), engine.groups(), engine.speculation().max_drafts),
       dispatcher_(engine, http, metrics_, model.tokenizer, options_),
       routes_(make_routes()) {}
@@ -110,8 +113,9 @@ std::vector<Api::Route> Api::make_routes() {
       {"/health", nullptr, [this](Body, Http) { return answer_health(); }},
       {"/metrics", nullptr,
        [this](Body, Http) {
-         return HttpResponse{.body = metrics_.scrape(engine_.stats()),
-                             .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+         return HttpResponse{
+             .body = metrics_.scrape(engine_.stats(), transfers_ != nullptr ? transfers_->stats() : transfer::Stats{}),
+             .content_type = "text/plain; version=0.0.4; charset=utf-8"};
        }},
   };
 }
@@ -185,6 +189,7 @@ Api::Outcome Api::run(const Route& route, HttpRequest& request) const {
         body["priority"].refuse("must be 0, because the server runs with --scheduling-policy fcfs");
       }
       place(*job, request.group, engine_.groups());
+      apply_kv_transfer_params(body["kv_transfer_params"], transfers_, engine_.capacity(), *job);
     }
     return outcome;
   });

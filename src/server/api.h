@@ -18,13 +18,15 @@
 #include "server/served_model.h"
 #include "server/service_options.h"
 #include "server/worker_pool.h"
+#include "transfer/transfers.h"
 
 namespace headrace {
 
 // Lives on the network thread. All that it is given must outlive it.
 class Api final : public HttpHandler {
  public:
-  Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOptions options = {});
+  Api(const ServedModel& model, Engine& engine, HttpServer& http, ServiceOptions options = {},
+      transfer::Transfers* transfers = nullptr);
 
   std::optional<HttpResponse> screen(const HttpRequest& head) const override;
   void handle(HttpRequest request, Exchange exchange) override;
@@ -61,6 +63,7 @@ class Api final : public HttpHandler {
   Engine& engine_;
   HttpServer& http_;
   ServiceOptions options_;
+  transfer::Transfers* transfers_;  // May be null.
   int64_t started_ = std::time(nullptr);
   Metrics metrics_;
   Dispatcher dispatcher_;

@@ -135,9 +135,16 @@ struct Metrics::Series {
   Gauge& spilled_pages = gauge("prefix_cache_spilled_pages", "Pages of the prefix cache in host memory.");
   Counter& preemptions = counter("num_preemptions_total", "Requests put back in the queue to make room for others.");
   Counter& prompt_tokens = counter("prompt_tokens_total", "Prompt tokens processed.");
-  Counter& cached_tokens = counter("prompt_tokens_cached_total", "Prompt tokens that came from the prefix cache.");
+  Counter& cached_tokens = counter("prompt_tokens_cached_total", "Prompt tokens that were cached or imported.");
   Counter& cache_queries = counter("prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
   Counter& cache_hits = counter("prefix_cache_hits_total", "Tokens found in the prefix cache.");
+  Counter& asked_tokens = counter("external_prefix_cache_queries_total", "Tokens asked of prefill servers.");
+  Counter& imported_tokens = counter("external_prefix_cache_hits_total", "Prompt tokens that came from them.");
+  Counter& received_bytes = counter("kv_transfer_bytes_total", "Bytes of caches that came from them.");
+  Counter& failed_imports =
+      counter("nixl_num_failed_transfers_total", "Prompts computed again after a failed transfer.");
+  Gauge& leases = gauge("kv_transfer_leases", "Requests whose caches are kept for a decode server.");
+  Counter& expired_leases = counter("nixl_num_kv_expired_reqs_total", "Requests whose lease ran out.");
   Counter& generation_tokens = counter("generation_tokens_total", "Tokens generated for clients.");
   Counter& draft_rounds = counter("spec_decode_num_drafts_total", "Rounds in which a request had drafts verified.");
   Counter& drafts = counter("spec_decode_num_draft_tokens_total", "Drafts verified.");
@@ -211,7 +218,7 @@ void Metrics::count_request(size_t choices_per_prompt, int64_t longest_choice) {
   series_->longest_choice.Observe(static_cast<double>(longest_choice));
 }
 
-std::string Metrics::scrape(const EngineStats& stats) {
+std::string Metrics::scrape(const EngineStats& stats, const transfer::Stats& transfers) {
   series_->running.Set(stats.running);
   series_->waiting.Set(stats.waiting);
   series_->cache_usage.Set(static_cast<double>(stats.pages_in_use) / series_->capacity.pages);
@@ -219,9 +226,15 @@ std::string Metrics::scrape(const EngineStats& stats) {
   series_->spilled_pages.Set(stats.spilled_pages);
   raise_to(series_->preemptions, stats.preemptions);
   raise_to(series_->prompt_tokens, stats.prompt_tokens);
-  raise_to(series_->cached_tokens, stats.cache_hits);
+  raise_to(series_->cached_tokens, stats.cache_hits + stats.imported_tokens);
   raise_to(series_->cache_queries, stats.cache_queries);
   raise_to(series_->cache_hits, stats.cache_hits);
+  raise_to(series_->asked_tokens, transfers.asked_tokens);
+  raise_to(series_->imported_tokens, stats.imported_tokens);
+  raise_to(series_->received_bytes, transfers.received_bytes);
+  raise_to(series_->failed_imports, transfers.failed_imports);
+  series_->leases.Set(static_cast<double>(transfers.leases));
+  raise_to(series_->expired_leases, transfers.expired_leases);
   raise_to(series_->step_tokens, stats.step_sizes);
   raise_to(series_->draft_rounds, stats.drafts.rounds);
   raise_to(series_->drafts, stats.drafts.verified);

@@ -10,6 +10,7 @@
 #include "backend/backend.h"
 #include "engine/engine.h"
 #include "server/choice.h"
+#include "transfer/options.h"
 
 namespace headrace {
 
@@ -35,7 +36,7 @@ class Metrics {
   void count_request(size_t choices_per_prompt, int64_t longest_choice);
 
   // In Prometheus's text format.
-  std::string scrape(const EngineStats& stats);
+  std::string scrape(const EngineStats& stats, const transfer::Stats& transfers);
 
  private:
   struct Series;

@@ -26,7 +26,6 @@ constexpr Unsupported kUnsupported[] = {
     {"best_of", "1"},
     {"function_call", R"("none")"},
     {"functions", "[]"},
-    {"kv_transfer_params", "{}"},
     {"length_penalty", "1"},
     {"logits_processors", "[]"},
     {"logprob_token_ids", "[]"},

@@ -28,6 +28,8 @@
 #include "server/served_model.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
+#include "transfer/identity.h"
+#include "transfer/transfers.h"
 
 namespace headrace {
 namespace {
@@ -170,13 +172,17 @@ int step_tokens(const ServerOptions& options, Device device) {
 // Each part may use those above it.
 struct Server::Parts {
   explicit Parts(const ServerOptions& options)
-      : http(options.host, options.port), ranks(options.ranks), service(options.service) {
+      : http(options.host, options.port),
+        transfer_port(options.transfer),
+        ranks(options.ranks),
+        service(options.service) {
     served.chat_defaults = read_chat_defaults(options.default_template_kwargs);
     device = resolve_device(options.device);
     check_layout_before_download(options, device);
     const ModelSource source = find_model(options, device);
     text = start_loading_text(options, source.folder);
     model = source.load();
+    const std::string identity = transfer_port ? transfer::identify_model(model, source.folder, source.options) : "";
     if (options.ranks.layout.ranks() > 1) model = shard(model, {.layout = options.ranks.layout});
     served.defaults = load_generation_defaults(
         options.uses_generation_config ? std::optional(source.folder) : std::nullopt, options.generation_overrides);
@@ -187,11 +193,12 @@ struct Server::Parts {
     spdlog::info("Loading {} in {}{}", options.model, model.dtype == DType::kFloat32 ? "float32" : "bfloat16",
                  options.quantize_fp8 ? " with FP8 weights" : "");
     start_engine(source, options, plan_speculation(options.speculation, model));
+    if (transfer_port) transfers.emplace(*transfer_port, identity, transfer::PageCodec(model, device), *engine);
     describe_model(options);
     log_layout(options.ranks.layout);
     log_memory(engine->capacity());
     if (!service.step_timeout) service.step_timeout = device == Device::kCpu ? kCpuStepTimeout : kGpuStepTimeout;
-    http.start(api.emplace(served, *engine, http, service));
+    http.start(api.emplace(served, *engine, http, service, transfers ? &*transfers : nullptr));
     ranks.on_failure([this](const std::string& cause) {
       http.post([this, cause] { api->fail(cause); });
       stop();
@@ -249,6 +256,7 @@ struct Server::Parts {
 
   std::mutex stopping;
   HttpServer http;
+  std::optional<transfer::Port> transfer_port;
   Ranks ranks;
   ServiceOptions service;
   Device device = Device::kAuto;
@@ -256,6 +264,7 @@ struct Server::Parts {
   Model model;
   ServedModel served;
   std::optional<Engine> engine;
+  std::optional<transfer::Transfers> transfers;
   std::optional<Api> api;
 };
 
@@ -265,7 +274,9 @@ Server::~Server() = default;
 
 void Server::drain() { parts_->http.drain(); }
 
-int Server::open_requests() const { return parts_->http.open_requests(); }
+int Server::open_requests() const {
+  return parts_->http.open_requests() + (parts_->transfers ? static_cast<int>(parts_->transfers->stats().leases) : 0);
+}
 
 void Server::stop() { parts_->stop(); }
 

@@ -16,6 +16,7 @@
 #include "server/service_options.h"
 #include "server/speculative_config.h"
 #include "text/reply_format.h"
+#include "transfer/options.h"
 
 namespace headrace {
 
@@ -33,6 +34,7 @@ struct ServerOptions {
   BackendOptions backend;
   bool has_own_step_size = false;  // If not, the CPU lowers backend.max_num_batched_tokens.
   RankOptions ranks;
+  std::optional<transfer::Options> transfer;
   SpeculativeConfig speculation;
   bool prefix_caching = true;
   std::optional<double> spill_gibibytes;  // Of host memory for the prefix cache. Without it, what suits the machine.
@@ -70,7 +72,7 @@ class Server {
 
   // From now on /health fails and new requests are refused.
   void drain();
-  int open_requests() const;
+  int open_requests() const;  // One whose caches a peer has yet to fetch counts too.
 
   // Fails the requests that are still open, and closes the port.
   void stop();

@@ -17,13 +17,17 @@ from server import headrace_binary
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "mpi: needs a build with Open MPI")
+    config.addinivalue_line("markers", "ucx: needs a build with UCX")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("mpi") and not (Path(headrace_binary()).parents[1] / "lib/libheadrace_mpi.so").exists():
-        pytest.skip("needs a build with Open MPI")
+    for marker, library in ("mpi", "Open MPI"), ("ucx", "UCX"):
+        if item.get_closest_marker(marker):
+            plug_in = Path(headrace_binary()).parents[1] / f"lib/libheadrace_{marker}.so"
+            if not plug_in.exists():
+                pytest.skip(f"needs a build with {library}")
 
 
 @pytest.fixture(scope="session")
