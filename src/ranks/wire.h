@@ -45,7 +45,7 @@ class Writer {
 
   template <Composite T>
   void write(const T& value) {
-    std::apply([this](const auto&... fields) { (write(fields), ...); }, Fields<T>::of(value));
+    std::apply([&](const auto&... fields) { (write(fields), ...); }, Fields<T>::of(value));
   }
 
   template <std::ranges::contiguous_range List>
@@ -67,7 +67,7 @@ class Writer {
   template <typename... Kinds>
   void write(const std::variant<Kinds...>& value) {
     write(static_cast<uint8_t>(value.index()));
-    std::visit([this](const auto& kind) { write(kind); }, value);
+    std::visit([&](const auto& kind) { write(kind); }, value);
   }
 
   void write(const std::filesystem::path& path) { write(path.native()); }
@@ -108,7 +108,7 @@ class Reader {
 
   template <Composite T>
   void read(T& value) {
-    std::apply([this](auto&... fields) { (read(fields), ...); }, Fields<T>::of(value));
+    std::apply([&](auto&... fields) { (read(fields), ...); }, Fields<T>::of(value));
   }
 
   template <typename T>

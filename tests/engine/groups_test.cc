@@ -48,6 +48,7 @@ class GroupsTest : public testing::Test {
   // Runs to the end, and says of each group whether it had any work on the way.
   std::vector<bool> finish() {
     std::vector<int64_t> before;
+    before.reserve(kGroups);
     for (const FakeBackend* fake : fakes_) before.push_back(fake->tokens_run());
     for (int steps = 0; steps < 10'000 && !groups_->idle(); ++steps) step();
     for (uint64_t id = 0; id < generations_.size(); ++id)

@@ -7,20 +7,19 @@
 
 #include <cstring>
 
-extern "C" __attribute__((visibility("default"))) int bind(int socket, const sockaddr* address,
-                                                           socklen_t length) noexcept {
-  const auto bind_to = [&](const void* target) { return static_cast<int>(syscall(SYS_bind, socket, target, length)); };
-  if (address->sa_family == AF_INET && length == sizeof(sockaddr_in)) {
+extern "C" __attribute__((visibility("default"))) int bind(int fd, const sockaddr* addr, socklen_t len) noexcept {
+  const auto bind_to = [&](const void* target) { return static_cast<int>(syscall(SYS_bind, fd, target, len)); };
+  if (addr->sa_family == AF_INET && len == sizeof(sockaddr_in)) {
     sockaddr_in local{};
-    std::memcpy(&local, address, length);
+    std::memcpy(&local, addr, len);
     local.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     return bind_to(&local);
   }
-  if (address->sa_family == AF_INET6 && length == sizeof(sockaddr_in6)) {
+  if (addr->sa_family == AF_INET6 && len == sizeof(sockaddr_in6)) {
     sockaddr_in6 local{};
-    std::memcpy(&local, address, length);
+    std::memcpy(&local, addr, len);
     local.sin6_addr = in6addr_loopback;
     return bind_to(&local);
   }
-  return bind_to(address);
+  return bind_to(addr);
 }
