@@ -141,14 +141,15 @@ __device__ void multiply_tile(const Product& product, const Output& output, cons
   if (has_result) operand = output.load(result_row, result_pair);
   if (has_result && input.squares != nullptr) squares = input.squares[result_token];
 
-  // Lanes whose token takes no part repeat one that does, and nobody reads their sums.
-  const int token = (group.tokens >> lane / 4 & 1) != 0 ? lane / 4 : __ffs(group.tokens) - 1;
+  // Lanes whose token takes no part repeat one that does.
+  const bool takes_part = (group.tokens >> lane / 4 & 1) != 0;
+  const int token = takes_part ? lane / 4 : __ffs(group.tokens) - 1;
   const bf16* values = input.values[(input.per_group ? index * kMaxTokens : 0) + token];
   float2 sums[2] = {};
 #pragma unroll 1
   for (int first_step = origin.step;; parity ^= 1) {
     const int step = first_step + warp * kWarpSteps;
-    const Slice<kFormat> slice(matrix, stack_rows(lane / 4), values, step);
+    const Slice<kFormat> slice(matrix, stack_rows(lane / 4), values, takes_part, step);
     shared.loaded.wait(parity);
     first_step += tiling.slab_steps;
     slice.multiply(slab, warp * kWarpSteps, min(first_step, tiling.row_steps) - step, shared.scales, sums);

@@ -46,7 +46,9 @@ class Slice {
 
  public:
   // Takes the steps from `first_step` on of a token's `values`. `rows` are those of pair lane / 4 in the whole stack.
-  __device__ Slice(const Matrix& matrix, int2 rows, const bf16* values, int first_step) {
+  // Nobody reads the sums of a token that takes no part.
+  __device__ Slice(const Matrix& matrix, int2 rows, const bf16* values, bool takes_part, int first_step)
+      : takes_part_(takes_part) {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       // Past the matrix's end the last span repeats, against weights of zero.
@@ -93,17 +95,23 @@ class Slice {
   }
 
  private:
+  __device__ uint4 octet_of(int span, int octet) const {
+    if constexpr (kHoldsValues) return values_[span][octet];
+    return takes_part_ ? sources_[span][octet] : uint4{};
+  }
+
   __device__ void multiply_span(float (&sums)[4], int span, uint4 first, uint4 second) const {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const uint4 upper = Format::widen(first, octet, piece_scales_[span].x);
       const uint4 lower = Format::widen(second, octet, piece_scales_[span].y);
-      const uint4 values = Format::arrange(kHoldsValues ? values_[span][octet] : sources_[span][octet]);
+      const uint4 values = Format::arrange(octet_of(span, octet));
       mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, values.x, values.y);
       mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, values.z, values.w);
     }
   }
 
+  bool takes_part_;
   const uint4* sources_[kSpans];
   uint4 values_[kSpans][kOctets];
   uint2 piece_scales_[kSpans] = {};
