@@ -136,7 +136,7 @@ class Engine::Loop {
       accesses_.take_turn(groups_, Clock::now() - start);
     }
     groups_.launch_steps();
-    awaits_mail_ = !groups_.in_flight();
+    awaits_mail_ = !groups_.in_flight() && !groups_.awaits_masks();
     publish_stats();
     if (groups_.in_flight()) report(groups_.collect_step());
   }

@@ -105,6 +105,8 @@ std::vector<Progress> Groups::abandon() { return from_all(pipelines_, &Pipeline:
 
 bool Groups::idle() const { return std::ranges::all_of(pipelines_, &Pipeline::idle); }
 
+bool Groups::awaits_masks() const { return std::ranges::any_of(pipelines_, &Pipeline::awaits_masks); }
+
 EngineStats Groups::stats() const {
   EngineStats sum = pipelines_.front()->stats();
   for (const auto& pipeline : pipelines_ | std::views::drop(1)) add_group(sum, pipeline->stats());

@@ -30,6 +30,7 @@ class Groups {
 
   bool in_flight() const { return pipelines_.front()->in_flight(); }
   bool idle() const;
+  bool awaits_masks() const;
   EngineStats stats() const;
 
   int size() const { return static_cast<int>(pipelines_.size()); }

@@ -64,7 +64,7 @@ void Pipeline::close(SequenceId id, bool stopped) {
 }
 
 StepSize Pipeline::plan_step() {
-  plan_ = scheduler_.plan();
+  plan_ = scheduler_.plan(masker_.absentees(!in_flight()));
   for (const Admission& admission : plan_.admissions) {
     backend_.bind(admission.lane, open_.at(admission.sequence).sampling, admission.prompt, admission.output);
   }
@@ -77,7 +77,9 @@ StepSize Pipeline::plan_step() {
     open.on_import = nullptr;
   }
   if (policy_) {
-    scheduler_.add_drafts(plan_, policy_->wish(plan_, scheduler_));
+    std::vector<DraftWish> wishes = policy_->wish(plan_, scheduler_);
+    masker_.limit_drafts(plan_, wishes);
+    scheduler_.add_drafts(plan_, wishes);
     policy_->launched(plan_);
   }
   masker_.mark_rows(plan_);

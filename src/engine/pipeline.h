@@ -44,6 +44,7 @@ class Pipeline {
   std::vector<Progress> abandon();
 
   bool in_flight() const { return !flight_.empty(); }
+  bool awaits_masks() const { return masker_.works_ahead(); }
   bool has_room() const { return std::ssize(flight_) < Backend::kMaxStepsInFlight; }
   bool idle() const { return scheduler_.idle() && !in_flight(); }
   int sequences() const { return static_cast<int>(open_.size()); }

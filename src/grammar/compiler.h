@@ -17,8 +17,7 @@ class Grammar {
  public:
   virtual ~Grammar() = default;
 
-  // For one output. It throws if the grammar leads to a dead end, or if its masks take so long that they would hold up
-  // the other sequences.
+  // For one output. It throws if the grammar leads to a dead end, or if its masks take far too long.
   virtual std::shared_ptr<Constraint> start() const = 0;
 };
 

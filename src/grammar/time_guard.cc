@@ -16,8 +16,8 @@ namespace {
 using std::chrono::nanoseconds;
 
 // An output earns processor time with each token, and can save up so much.
-constexpr std::chrono::milliseconds kEarnedPerToken{5};
-constexpr std::chrono::milliseconds kMostSaved{250};
+constexpr std::chrono::milliseconds kEarnedPerToken{50};
+constexpr std::chrono::milliseconds kMostSaved{500};
 constexpr std::chrono::milliseconds kLongestWait{1000};  // By the clock, which a busy machine stretches.
 
 // In the processor time of this thread.

@@ -1,4 +1,4 @@
-// A step waits for its slowest mask. This ends an output whose masks would keep the others waiting.
+// Ends an output whose masks take an unreasonable time. The engine keeps those that are only slow out of the way.
 #pragma once
 
 #include <memory>

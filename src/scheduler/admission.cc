@@ -57,7 +57,7 @@ void Scheduler::overtake(Queue::iterator blocked, Plan& plan) {
 }
 
 Scheduler::Attempt Scheduler::try_to_seat(Entry& entry, Plan& plan) {
-  if (is_following(entry)) return Attempt::kFollows;
+  if (is_absent(entry) || is_following(entry)) return Attempt::kFollows;
   const int available = seats_.arena().available_pages();
   if (!seats_.has_free_lane() || available < entry.needed_pages) return Attempt::kNoRoom;
   Sequence& sequence = entry.sequence;

@@ -45,7 +45,10 @@ void Scheduler::remove(SequenceId id, bool stopped) {
   audit_if_idle();
 }
 
-Plan Scheduler::plan() {
+bool Scheduler::is_absent(const Entry& entry) const { return std::ranges::binary_search(absent_, entry.rank.id); }
+
+Plan Scheduler::plan(std::vector<SequenceId> absent) {
+  absent_ = std::move(absent);
   Plan plan;
   if (!make_room() || !admit(plan)) return plan;
   std::vector<RowInFlight> flight;
@@ -69,7 +72,7 @@ void Scheduler::plan_rows(Plan& plan, std::vector<RowInFlight>& flight) {
   std::vector<Reading> readings;
   for (const auto& [rank, entry] : seated_) {
     Sequence& sequence = entry->sequence;
-    if (sequence.fully_planned() || sequence.import() || !sequence.make_room()) continue;
+    if (sequence.fully_planned() || sequence.import() || is_absent(*entry) || !sequence.make_room()) continue;
     if (sequence.prefilling()) {
       readers.push_back(entry);
       readings.push_back({rank.priority, sequence.position(), sequence.unread(),

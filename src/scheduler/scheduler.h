@@ -86,8 +86,9 @@ class Scheduler {
   void remove(SequenceId id, bool stopped = false);
 
   // The next step, which counts as in flight from now on; or no rows, if nothing can run before a step lands, a
-  // sequence is added or removed, or a handover is closed. It may have admissions even so.
-  Plan plan();
+  // sequence is added or removed, or a handover is closed. It may have admissions even so. The `absent`, in ascending
+  // order, get no row and no new seat.
+  Plan plan(std::vector<SequenceId> absent = {});
 
   // Adds drafts to the plan that was just made. There is a wish for each row.
   void add_drafts(Plan& plan, std::span<const DraftWish> wishes);
@@ -153,6 +154,7 @@ class Scheduler {
 
   enum class Attempt : uint8_t { kSeated, kFollows, kNoRoom };
 
+  bool is_absent(const Entry& entry) const;
   bool make_room();
   void shrink_seats();
   void preempt_last();
@@ -182,6 +184,7 @@ class Scheduler {
   std::deque<std::vector<RowInFlight>> in_flight_;
   std::unordered_map<SequenceId, Caches> exports_;
   std::vector<Handover> handovers_;
+  std::vector<SequenceId> absent_;
   int64_t preemptions_ = 0;
 };
 

@@ -67,6 +67,13 @@ class EngineTest : public testing::Test {
   std::optional<Engine> engine_;
 };
 
+TEST_F(EngineTest, DoesNotSleepWhileItsOnlySequenceAwaitsASlowMask) {
+  Generation generation = make_generation(3, 4);
+  generation.constraint = std::make_shared<FakeConstraint>(
+      FakeConstraint::Rule{.restricted = 4, .before_masks = [] { std::this_thread::sleep_for(60ms); }});
+  await_baseline(start().submit(generation), generation);
+}
+
 TEST_F(EngineTest, ServesManyThreadsThatSubmitCancelAndMeasure) {
   Engine& engine = start();
   const auto client = [&](int first_seed) {

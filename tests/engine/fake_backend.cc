@@ -71,6 +71,7 @@ std::vector<T> copy(std::span<const T> values) {
 
 void FakeConstraint::fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks) {
   ASSERT_EQ(masks.size(), (1 + drafts.size()) * kMaskWords);
+  if (rule.before_masks) rule.before_masks();
   for (int ahead = 0; ahead <= std::ssize(drafts); ++ahead) {
     const uint64_t hash = mix_all(hash_, drafts.first(ahead));
     for (int word = 0; word < kMaskWords; ++word) {

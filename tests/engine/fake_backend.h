@@ -28,6 +28,7 @@ class FakeConstraint : public Constraint {
   struct Rule {
     int restricted = 0;            // How many tokens it restricts.
     std::optional<int> throws_at;  // When it is to move past this many.
+    std::function<void()> before_masks;
   };
 
   explicit FakeConstraint(const Rule& rule) : rule(rule) {}

@@ -54,7 +54,9 @@ class Rig {
   void clear_cache() { pipeline_.clear_cache(); }
 
   void step() {
-    launch_together(std::array{&pipeline_});
+    do {
+      launch_together(std::array{&pipeline_});
+    } while (!pipeline_.in_flight() && pipeline_.awaits_masks());
     if (pipeline_.idle()) return;
     ASSERT_TRUE(pipeline_.in_flight()) << "work is left waiting";
     transcripts_.record(pipeline_.collect_step());

@@ -2,9 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <chrono>
+#include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "engine/fake_backend.h"
@@ -168,6 +172,41 @@ TEST(Pipeline, AConstraintThatThrowsFailsAlone) {
   rig.finish();
   EXPECT_EQ(rig.reply(id).finish, FinishReason::kConstraintFailed);
   EXPECT_GT(rig.stats().drafts.accepted, 0);
+}
+
+// The first mask leaves its sequence in debt for some 25 tokens. The fifth waits for `released`, if there is one.
+std::function<void()> slow_at_first(std::shared_future<void> released = {}) {
+  return [released, calls = std::make_shared<int>(0)] {
+    if (++*calls == 1) std::this_thread::sleep_for(std::chrono::milliseconds(75));
+    if (*calls == 5 && released.valid()) released.wait();
+  };
+}
+
+TEST(Pipeline, NoOneWaitsForTheMasksOfASequenceThatHasBeenSlow) {
+  Rig rig({.pages = 512});
+  std::promise<void> release;
+  const SequenceId slow =
+      rig.add(constrained({.restricted = 40, .before_masks = slow_at_first(release.get_future())}, 0));
+  while (rig.reply(slow).tokens.size() < 4) rig.step();
+  const SequenceId other = rig.add(constrained({.restricted = 40}, 1));
+  while (!rig.reply(other).finish) rig.step();
+  EXPECT_EQ(rig.reply(slow).tokens.size(), 4);
+  release.set_value();
+  rig.finish();
+}
+
+TEST(Pipeline, SlowMasksChangeNoReplyUnderDraftsPreemptionAndFailure) {
+  Rig rig({.lanes = 4, .step_tokens = 9, .pages = 26}, Script{});
+  for (int seed = 0; seed < 8; ++seed) {
+    FakeConstraint::Rule rule{.restricted = 5 * (seed + 1), .before_masks = seed % 4 > 0 ? slow_at_first() : nullptr};
+    if (seed == 5) rule.throws_at = 9;
+    rig.add(constrained(rule, seed));
+  }
+  while (rig.reply(SequenceId{2}).tokens.size() < 5) rig.step();
+  rig.cancel(SequenceId{2});
+  rig.finish();
+  EXPECT_EQ(rig.reply(SequenceId{5}).finish, FinishReason::kConstraintFailed);
+  EXPECT_GT(rig.stats().preemptions, 0);
 }
 
 // Over the steps, the target is waiting, prefilling, decoding, preempted, recomputing and finished.

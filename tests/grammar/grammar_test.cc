@@ -123,7 +123,7 @@ class SlowConstraint final : public Constraint {
 
 TEST(TimeGuard, SlowMasksUseUpAnOutputsTime) {
   const auto spin = [] {
-    for (const std::clock_t start = std::clock(); std::clock() - start < CLOCKS_PER_SEC / 10;) {
+    for (const std::clock_t start = std::clock(); std::clock() - start < CLOCKS_PER_SEC / 5;) {
     }
   };
   const auto guarded = guard_time(std::make_shared<SlowConstraint>(spin), MaskTime::kGradual);
