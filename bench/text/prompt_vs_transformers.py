@@ -2,12 +2,14 @@
 
 Times how long a running server takes to render and tokenise an agent's conversation, through /tokenize and with HTTP
 and JSON counted, beside `apply_chat_template` in this process. TOKENIZER has the same files as the server's model.
+The server is timed on a conversation that is new to it, and on one whose passages it remembers.
 """
 
 import json
 import sys
 import sysconfig
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,20 +50,22 @@ def main() -> None:
     library = Path(sysconfig.get_path("stdlib"))
     files = enumerate(file for file in sorted(library.rglob("*.py")) if "site-packages" not in file.parts)
 
-    def ours() -> list[int]:
-        body = json.dumps({"messages": messages, "tools": TOOLS})
+    def ours(salt: str = "known") -> list[int]:
+        body = json.dumps({"messages": messages, "tools": TOOLS, "cache_salt": salt})
         return list(client.post("/tokenize", content=body).raise_for_status().json()["tokens"])
+
+    def ours_anew() -> list[int]:
+        return ours(uuid.uuid4().hex)
 
     def theirs() -> list[int]:
         return list(tokenizer.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"])
 
-    print("  tokens  headrace ms  transformers ms  same ids")
+    print("  tokens           new ms    remembered ms  transformers ms  same ids")
     for wanted in TOKENS:
         while len(ours()) < wanted:
             messages += turn(*next(files))
-        print(
-            f"{len(ours()):8} {least_milliseconds(ours):12.1f} {least_milliseconds(theirs):16.1f}  {ours() == theirs()}"
-        )
+        times = " ".join(f"{least_milliseconds(work):16.1f}" for work in (ours_anew, ours, theirs))
+        print(f"{len(ours()):8} {times}  {ours() == ours_anew() == theirs()}")
 
 
 if __name__ == "__main__":

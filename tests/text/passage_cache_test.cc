@@ -32,5 +32,16 @@ TEST(PassageCache, KeepsWhatIsInUseAndForgetsTheRest) {
   EXPECT_FALSE(cache.recall("", "unused", tokens));
 }
 
+TEST(PassageCache, HoldsNoMoreThanItsBytes) {
+  PassageCache cache(100'000);
+  const auto passage = [](int number) { return std::to_string(number) + std::string(5'000, 'a'); };
+  for (int number = 0; number < 100; ++number) cache.remember("", passage(number), std::vector<Token>(1'250));
+  std::vector<Token> tokens;
+  EXPECT_TRUE(cache.recall("", passage(99), tokens));
+  for (int number = 0; number < 90; ++number) EXPECT_FALSE(cache.recall("", passage(number), tokens));
+  cache.remember("", "huge", std::vector<Token>(25'000));
+  EXPECT_FALSE(cache.recall("", "huge", tokens));
+}
+
 }  // namespace
 }  // namespace headrace

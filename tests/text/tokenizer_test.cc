@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <random>
 
 #include "core/error.h"
 #include "text/tiny_tokenizer.h"
@@ -55,6 +56,39 @@ TEST(Tokenizer, MergesNeverReachAControlToken) {
                "post_processor": null, "model": {"ignore_merges": true}})");
   EXPECT_THAT(tokenizer.encode("ab", kPlain), ElementsAre(kAb));
   EXPECT_THAT(tokenizer.encode_trusting("ab", {}, kPlain), ElementsAre(kA, kB));
+}
+
+// Passages recur in other company, and the cache is so small that it forgets some.
+TEST(Tokenizer, RememberedPassagesChangeNoToken) {
+  const std::vector<std::string> parts{repeated("ab", 40), repeated("a", 71), repeated(" é", 30), "a", "<s>",
+                                       "<think>"};
+  const std::array<size_t, 1> trusted{0};
+  for (const char* patch :
+       {"{}", R"({"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}})"}) {
+    const Tokenizer tokenizer = tiny(patch);
+    PassageCache cache(20'000);
+    std::mt19937 random(1);
+    for (int round = 0; round < 500; ++round) {
+      std::string text;
+      for (int count = 0; count < 5; ++count) text += parts[random() % parts.size()];
+      const PassageMemory memory{&cache, round % 2 == 0 ? "" : "salt"};
+      ASSERT_EQ(tokenizer.encode_trusting(text, trusted, kPlain, kAnyTokenCount, {}, memory),
+                tokenizer.encode_trusting(text, trusted, kPlain));
+    }
+  }
+}
+
+TEST(Tokenizer, RecallsAPassageOnlyForItsOwnSaltAndWithinTheLimit) {
+  const std::string passage = repeated("b", 100);
+  PassageCache cache;
+  const auto encode = [&](std::string_view salt, size_t most_tokens) {
+    return tiny().encode_trusting(passage, {}, kPlain, most_tokens, {}, {&cache, salt});
+  };
+  cache.remember("planted", passage, std::vector{kA});
+  EXPECT_THAT(encode("planted", 100), ElementsAre(kA));
+  EXPECT_THROW(encode("", 50), TooManyTokens);
+  EXPECT_EQ(encode("", 100), std::vector<Token>(100, kB));
+  EXPECT_THROW(encode("", 99), TooManyTokens);
 }
 
 // These two would take hours at a quadratic cost.
