@@ -23,11 +23,6 @@ constexpr auto kOwnFields = std::to_array<std::string_view>(
 // Claude Code puts this block first and varies it, which would leave no two prompts a common start.
 constexpr std::string_view kBillingHeader = "x-anthropic-billing-header";
 
-// A string counts as one block.
-std::vector<Field> blocks_of(const Field& content) {
-  return content.is_text() ? std::vector{content} : content.items(kMaxMessages);
-}
-
 std::string_view type_of(const Field& block) {
   return block.is_text() ? "text" : *block.required()["type"].required().text();
 }
@@ -40,15 +35,15 @@ void add_system(const Field& content, const Field& origin, ChatBody& chat) {
 
 void add_result(const Field& block, ChatBody& chat) {
   std::vector<std::string_view> lines;
-  for (const Field& part : blocks_of(block["content"])) {
-    lines.push_back(type_of(part) == "tool_reference" ? *part["tool_name"].required().text() : read_part(part));
+  for (const Field& part : parts_of(block["content"])) {
+    lines.push_back(type_of(part) == "tool_reference" ? *part["tool_name"].required().text() : read_result_part(part));
   }
   const std::string_view label = block["is_error"].flag(false) ? "Error: " : "";
   chat.add_result(block["tool_use_id"], fmt::format("{}{}", label, fmt::join(lines, "\n")), block);
 }
 
 void add_user_turn(const Field& message, ChatBody& chat) {
-  const std::vector<Field> blocks = blocks_of(message["content"]);
+  const std::vector<Field> blocks = parts_of(message["content"]);
   std::vector<std::string_view> texts;
   for (const Field& block : blocks) {
     if (type_of(block) == "tool_result") {
@@ -61,7 +56,7 @@ void add_user_turn(const Field& message, ChatBody& chat) {
 }
 
 void add_assistant_turn(const Field& message, ChatBody& chat) {
-  for (const Field& block : blocks_of(message["content"])) {
+  for (const Field& block : parts_of(message["content"])) {
     const std::string_view type = type_of(block);
     if (type == "thinking") {
       chat.add_reasoning(*block["thinking"].required().text(), message);

@@ -11,6 +11,7 @@
 #include "server/conversation.h"
 #include "server/json_writer.h"
 #include "server/limits.h"
+#include "server/messages.h"
 #include "text/unicode.h"
 
 namespace headrace {
@@ -20,6 +21,8 @@ constexpr size_t kMaxBodyMembers = 256;
 
 // Only a chat completion has a place for what these ask for.
 constexpr std::array<std::string_view, 4> kChatOnly{"logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"};
+
+constexpr std::array<std::string_view, 5> kMediaParts{"document", "image", "input_audio", "input_file", "input_image"};
 
 bool is_within(std::string_view path, std::string_view outer) {
   return path.starts_with(outer) &&
@@ -174,6 +177,15 @@ std::string ChatBody::origin_of(const std::string& path) const {
   const auto found =
       std::find_if(origins_.rbegin(), origins_.rend(), [&](const auto& entry) { return is_within(path, entry.first); });
   return found != origins_.rend() ? found->second : path;
+}
+
+std::vector<Field> parts_of(const Field& content) {
+  return content.is_text() ? std::vector{content} : content.items(kMaxMessages);
+}
+
+std::string_view read_result_part(const Field& part) {
+  const bool is_media = !part.is_text() && std::ranges::count(kMediaParts, part["type"].text()) > 0;
+  return is_media ? "[This part of the result is not text, and you cannot see it.]" : read_part(part);
 }
 
 std::string arguments_as_object(std::string_view text) {

@@ -66,6 +66,13 @@ class ChatBody {
   std::vector<std::pair<std::string, std::string>> origins_;  // From a path in `body_` to one in the request.
 };
 
+// A string counts as one part.
+std::vector<Field> parts_of(const Field& content);
+
+// The text of a part of a tool's result. An agent sends a result again with every request, so refusing the image that
+// its model asked for would end the session. The model gets a note instead.
+std::string_view read_result_part(const Field& part);
+
 // A call's arguments as an object. Text that spells none, as a model may write it, becomes {"INVALID_JSON": text}.
 std::string arguments_as_object(std::string_view text);
 

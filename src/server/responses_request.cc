@@ -81,8 +81,9 @@ void add_item(const Field& item, ChatBody& chat) {
     return chat.add_call(item["call_id"], joined_name(item["namespace"], item["name"]), std::move(arguments), item);
   }
   if (type == "function_call_output" || type == "custom_tool_call_output") {
-    const std::string output = fmt::to_string(fmt::join(read_content(item["output"].required()), "\n"));
-    return chat.add_result(item["call_id"], output, item);
+    std::vector<std::string_view> lines;
+    for (const Field& part : parts_of(item["output"].required())) lines.push_back(read_result_part(part));
+    return chat.add_result(item["call_id"], fmt::to_string(fmt::join(lines, "\n")), item);
   }
   if (type == "item_reference") item.refuse(kNotStored);
   item["type"].refuse(fmt::format("is {:.64}, which is not supported", type));

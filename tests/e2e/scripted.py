@@ -7,6 +7,8 @@ PROPERTIES = {"grain": {"type": "string"}, "sacks": {"type": "integer"}, "note":
 TOOLS = [{"type": "function", "function": {"name": "grind", "parameters": {"properties": PROPERTIES}}}]
 ARGUMENTS = {"grain": "12", "sacks": 3, "note": None}
 
+UNSEEN = "[This part of the result is not text, and you cannot see it.]"
+
 # Each piece is one token, and a reply uses it once.
 THOUGHT = ["<think>", "\nRye it is.\n", "</think>", "\n\nAt once.\n\n"]
 XML_CALL = [

@@ -13,6 +13,7 @@ from scripted import (
     SHOWING_TEMPLATE,
     THOUGHT,
     TOOLS,
+    UNSEEN,
     XML_CALL,
     chat_fingerprint,
     past_call,
@@ -114,7 +115,7 @@ def test_the_prompt_is_that_of_chat_completions(server):
     ]
     results = [
         {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "sift"}]},
-        {"type": "tool_result", "tool_use_id": "b", "content": "jammed", "is_error": True},
+        {"type": "tool_result", "tool_use_id": "b", "content": [text("jammed"), {"type": "image"}], "is_error": True},
         text("Go on."),
     ]
     turns = [("user", "Grind it."), ("assistant", blocks), ("user", results), ("system", [text("Hurry.")])]
@@ -137,7 +138,7 @@ def test_the_prompt_is_that_of_chat_completions(server):
         USER,
         {"role": "assistant", "reasoning": "Hm.", "content": "On it.", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "a", "content": "sift"},
-        {"role": "tool", "tool_call_id": "b", "content": "Error: jammed"},
+        {"role": "tool", "tool_call_id": "b", "content": f"Error: jammed\n{UNSEEN}"},
         {"role": "user", "content": "Go on."},
         {"role": "user", "content": "Hurry."},
     ]

@@ -12,6 +12,7 @@ from scripted import (
     SHOWING_TEMPLATE,
     THOUGHT,
     TOOLS,
+    UNSEEN,
     XML_CALL,
     chat_fingerprint,
     past_call,
@@ -148,6 +149,7 @@ def test_the_prompt_is_that_of_chat_completions(server):
         return {"type": "message", "role": role, "content": [{"type": kind, "text": text}]}
 
     thought = [{"type": "reasoning_text", "text": "Hm."}]
+    ground = [{"type": "input_text", "text": "ground"}, {"type": "input_image", "image_url": "data:,"}]
     items = [
         message("developer", "input_text", "Be safe."),
         message("user", "input_text", "Grind it."),
@@ -155,7 +157,7 @@ def test_the_prompt_is_that_of_chat_completions(server):
         message("assistant", "output_text", "On it."),
         {"type": "function_call", "call_id": "a", "namespace": "mill", "name": "grind", "arguments": '{"sacks":3}'},
         {"type": "custom_tool_call", "call_id": "b", "name": "patch", "input": "+x"},
-        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "ground"}]},
+        {"type": "function_call_output", "call_id": "a", "output": ground},
         {"type": "custom_tool_call_output", "call_id": "b", "output": "patched"},
         message("developer", "input_text", "Hurry."),
     ]
@@ -170,7 +172,7 @@ def test_the_prompt_is_that_of_chat_completions(server):
         {"role": "system", "content": "Be brief.\n\nBe safe."},
         USER,
         {"role": "assistant", "reasoning": "Hm.", "content": "On it.", "tool_calls": calls},
-        {"role": "tool", "tool_call_id": "a", "content": "ground"},
+        {"role": "tool", "tool_call_id": "a", "content": f"ground\n{UNSEEN}"},
         {"role": "tool", "tool_call_id": "b", "content": "patched"},
         {"role": "user", "content": "Hurry."},
     ]
