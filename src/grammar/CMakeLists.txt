@@ -3,7 +3,7 @@ headrace_library(grammar_protocol SOURCES worker_protocol.cc PUBLIC headrace_cor
 headrace_library(grammar
   SOURCES
     call_writer.cc compiler.cc ebnf.cc keywords.cc matcher.cc patterns.cc reply_grammar.cc schema.cc string_meter.cc
-    time_guard.cc value_writer.cc vocabulary.cc
+    string_pattern.cc time_guard.cc type_guesser.cc value_writer.cc vocabulary.cc
   PUBLIC headrace_text
   PRIVATE headrace_grammar_protocol Boost::headers)
 

@@ -61,9 +61,10 @@ bool takes_all_with_its_start(const Option& option) {
 
 class CallWriter {
  public:
-  CallWriter(ToolFormat format, const std::vector<ValueShape>& shapes, Ebnf& ebnf)
+  CallWriter(ToolFormat format, const std::vector<ValueShape>& shapes, Strictness strictness, Ebnf& ebnf)
       : format_(format),
         shapes_(shapes),
+        strictness_(strictness),
         ebnf_(ebnf),
         values_(shapes, {.is_python = format == kLlama4Pythonic, .required_first = true}, ebnf) {
     for (const Option& option : shapes.front().options) {
@@ -200,7 +201,9 @@ class CallWriter {
     const bool is_ambiguous = text != nullptr ? text->pattern && !reserved_starts.empty()
                                               : constant != nullptr && constant->value->is_string() &&
                                                     spells_reserved(*constant->value, reserved_starts);
-    if (is_ambiguous) throw GrammarError("has a string that this model's form of calls cannot tell from another type");
+    if (is_ambiguous && strictness_ == Strictness::kRefuse) {
+      throw GrammarError("has a string that this model's form of calls cannot tell from another type");
+    }
 
     StringForm form{
         .end_kind = StringEnd::kAngle, .end = ebnf_.markup("\n</parameter>"), .forbidden_first = reserved_starts};
@@ -240,6 +243,7 @@ class CallWriter {
 
   ToolFormat format_;
   const std::vector<ValueShape>& shapes_;
+  Strictness strictness_;
   Ebnf& ebnf_;
   ValueWriter values_;
   std::vector<const ObjectOption*> records_;
@@ -249,8 +253,9 @@ class CallWriter {
 
 }  // namespace
 
-CallRule write_call(ToolFormat format, std::string_view name, const std::vector<ValueShape>& shapes, Ebnf& ebnf) {
-  return CallWriter(format, shapes, ebnf).write(name);
+CallRule write_call(ToolFormat format, std::string_view name, const std::vector<ValueShape>& shapes,
+                    Strictness strictness, Ebnf& ebnf) {
+  return CallWriter(format, shapes, strictness, ebnf).write(name);
 }
 
 Expression write_calls(ToolFormat format, const Expression& call, bool parallel, Ebnf& ebnf) {

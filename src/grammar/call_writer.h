@@ -17,7 +17,8 @@ struct CallRule {
 };
 
 // `shapes` are those of the tool's parameters. Throws a GrammarError if the format cannot write such a call.
-CallRule write_call(ToolFormat format, std::string_view name, const std::vector<ValueShape>& shapes, Ebnf& ebnf);
+CallRule write_call(ToolFormat format, std::string_view name, const std::vector<ValueShape>& shapes,
+                    Strictness strictness, Ebnf& ebnf);
 
 // One call or, if `parallel`, one or more, with what the format puts around them.
 Expression write_calls(ToolFormat format, const Expression& call, bool parallel, Ebnf& ebnf);

@@ -9,9 +9,13 @@
 #include <string>
 
 #include "grammar/grammar_error.h"
+#include "grammar/string_pattern.h"
 
 namespace headrace {
 namespace {
+
+// Each character that a string must have, or that a pattern counts, costs a walk over the vocabulary to compile.
+constexpr size_t kMostCountedUnlessStrict = 256;
 
 const std::set<std::string_view> kTypes{"array", "boolean", "integer", "null", "number", "object", "string"};
 
@@ -31,14 +35,7 @@ void expect(bool holds, std::string_view keyword, std::string_view what) {
   if (!holds) throw GrammarError(fmt::format("is not a valid schema: `{}` must be {}", keyword, what));
 }
 
-const Json* find(const Json& schema, std::string_view keyword) {
-  const auto found = schema.find(keyword);
-  return found != schema.end() ? &*found : nullptr;
-}
-
 bool is_whole(const Json& value) { return value.is_number() && std::fmod(value.get<long double>(), 1) == 0; }
-
-bool is_within(size_t size, const Count& count) { return size >= count.least && size <= count.most.value_or(size); }
 
 size_t characters_of(std::string_view text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
@@ -46,8 +43,8 @@ size_t characters_of(std::string_view text) {
 
 // Before the 2020 draft, a list under `items` gave the first items, and `additionalItems` the others.
 const Json* first_items(const Json& schema) {
-  const Json* items = find(schema, "items");
-  const Json* first = items != nullptr && items->is_array() ? items : find(schema, "prefixItems");
+  const Json* items = find_keyword(schema, "items");
+  const Json* first = items != nullptr && items->is_array() ? items : find_keyword(schema, "prefixItems");
   expect(first == nullptr || first->is_array(), "prefixItems", "a list");
   return first;
 }
@@ -55,13 +52,22 @@ const Json* first_items(const Json& schema) {
 const Json* item_schema(const Json& schema, size_t index) {
   const Json* first = first_items(schema);
   if (first != nullptr && index < first->size()) return &(*first)[index];
-  const Json* items = find(schema, "items");
-  return items != nullptr && items == first ? find(schema, "additionalItems") : items;
+  const Json* items = find_keyword(schema, "items");
+  return items != nullptr && items == first ? find_keyword(schema, "additionalItems") : items;
 }
 
 }  // namespace
 
+bool takes_any_value(const Json& schema) { return schema == true || (schema.is_object() && schema.empty()); }
+
+const Json* find_keyword(const Json& schema, std::string_view keyword) {
+  const auto found = schema.find(keyword);
+  return found != schema.end() && (!found->is_null() || keyword == "const") ? &*found : nullptr;
+}
+
 std::vector<Option> Keywords::options() const {
+  // zod writes `undefined` so.
+  if (std::ranges::any_of(values_of("not"), [](const Json* schema) { return takes_any_value(*schema); })) return {};
   cannot_enforce_any({"not", "if", "$dynamicRef", "$recursiveRef"});
   if (has("const") || has("enum")) return constants();
 
@@ -83,7 +89,7 @@ std::vector<Option> Keywords::options() const {
 std::vector<const Json*> Keywords::values_of(std::string_view keyword) const {
   std::vector<const Json*> values;
   for (const Json* schema : schemas_) {
-    if (const Json* value = find(*schema, keyword)) values.push_back(value);
+    if (const Json* value = find_keyword(*schema, keyword)) values.push_back(value);
   }
   return values;
 }
@@ -135,17 +141,25 @@ Count Keywords::count(std::string_view least, std::string_view most) const {
   return count;
 }
 
+// In draft 4, and so in OpenAPI, the exclusive keywords are flags on the others.
 NumberRange Keywords::range() const {
   NumberRange range;
-  const auto narrow = [&](NumberRange::Bound& bound, std::string_view keyword, int inwards) {
-    for (const Json* value : values_of(keyword)) {
+  const auto narrow = [&](NumberRange::Bound& bound, const char* closed, const char* open, int inwards) {
+    const auto apply = [&](const Json* value, const char* keyword, bool exclusive) {
+      if (value == nullptr) return;
       expect(value->is_number(), keyword, "a number");
       const auto number = value->get<long double>();
-      if ((number - bound.value) * inwards >= 0) bound = {number, keyword.starts_with("exclusive")};
+      if ((number - bound.value) * inwards > 0 || (number == bound.value && exclusive)) bound = {number, exclusive};
+    };
+    for (const Json* schema : schemas_) {
+      const Json* exclusive = find_keyword(*schema, open);
+      const bool is_flag = exclusive != nullptr && exclusive->is_boolean();
+      apply(find_keyword(*schema, closed), closed, is_flag && *exclusive == true);
+      if (!is_flag) apply(exclusive, open, true);
     }
   };
-  for (const char* keyword : {"minimum", "exclusiveMinimum"}) narrow(range.low, keyword, 1);
-  for (const char* keyword : {"maximum", "exclusiveMaximum"}) narrow(range.high, keyword, -1);
+  narrow(range.low, "minimum", "exclusiveMinimum", 1);
+  narrow(range.high, "maximum", "exclusiveMaximum", -1);
   return range;
 }
 
@@ -183,7 +197,7 @@ bool Keywords::allows(const Json& constant, const Types& types) const {
   }
   if (constant.is_string()) {
     cannot_enforce_any({"pattern"}, kBeside);
-    return is_within(characters_of(constant.get_ref<const std::string&>()), count("minLength", "maxLength"));
+    return count("minLength", "maxLength").holds(characters_of(constant.get_ref<const std::string&>()));
   }
   if (constant.is_structured()) {
     for (const std::string_view keyword : kKeywordsOfTypes.at(constant.type_name())) {
@@ -207,37 +221,60 @@ std::optional<NumberOption> Keywords::number(bool whole) const {
   return whole ? integers_within(range()) : numbers_within(range());
 }
 
+// The standard makes a format only an annotation, so it gives way to a pattern. zod writes both for the same thing.
 std::optional<StringOption> Keywords::text() const {
-  const Count characters = count("minLength", "maxLength");
-  if (!is_within(characters.least, characters)) return std::nullopt;
+  Count characters = count("minLength", "maxLength");
+  if (!characters.holds(characters.least)) return std::nullopt;
+  if (auto regex = pattern(characters)) return StringOption{.pattern = std::move(regex)};
+  if (auto regex = format(characters)) return StringOption{.pattern = std::move(regex)};
+  if (is_too_costly(characters.least)) characters.least = 1;
+  return StringOption{characters};
+}
 
-  std::map<std::string, Count> patterns;
-  for (const Json* pattern : values_of("pattern")) {
-    expect(pattern->is_string(), "pattern", "a string");
-    budget_.spend_on(pattern->get_ref<const std::string&>());
-    patterns[whole_string_pattern(pattern->get_ref<const std::string&>())] = {};
+std::optional<std::string_view> Keywords::only_text(std::string_view keyword) const {
+  std::set<std::string_view> texts;
+  for (const Json* value : values_of(keyword)) {
+    expect(value->is_string(), keyword, "a string");
+    budget_.spend_on(*texts.insert(value->get_ref<const std::string&>()).first);
   }
-  for (const Json* name : values_of("format")) {
-    expect(name->is_string(), "format", "a string");
-    const std::optional<StringFormat> format = string_format(name->get_ref<const std::string&>());
-    if (format && format->pattern.empty()) cannot_enforce(fmt::format("the `format` {}", name->dump()));
-    if (format && !format->pattern.empty()) patterns[format->pattern] = format->characters;
-  }
-  if (patterns.empty()) return StringOption{characters};
+  if (texts.size() > 1) cannot_enforce(fmt::format("more than one `{}` for a string", keyword));
+  return texts.empty() ? std::nullopt : std::optional(*texts.begin());
+}
 
-  const auto& [pattern, lengths] = *patterns.begin();
-  if (patterns.size() > 1) cannot_enforce("more than one `pattern` or `format` for a string");
-  if (!is_within(lengths.least, characters) || !is_within(lengths.most.value_or(SIZE_MAX), characters)) {
-    cannot_enforce("`minLength` or `maxLength` beside a `pattern` or `format`");
+bool Keywords::is_too_costly(size_t characters) const {
+  return strictness_ == Strictness::kPassOver && characters > kMostCountedUnlessStrict;
+}
+
+std::optional<std::string> Keywords::pattern(const Count& characters) const {
+  const std::optional<std::string_view> text = only_text("pattern");
+  if (!text) return std::nullopt;
+  const StringPattern pattern(*text);
+  if (!pattern.obstacle().empty()) cannot_enforce(fmt::format("a `pattern` with {}", pattern.obstacle()));
+  if (!pattern.obstacle().empty() || is_too_costly(pattern.longest_repeat())) return std::nullopt;
+  StringPattern narrowed = pattern;
+  if (!narrowed.narrow(characters)) cannot_enforce("`minLength` or `maxLength` beside a `pattern` that could break it");
+  return (is_too_costly(narrowed.longest_repeat()) ? pattern : narrowed).regex();
+}
+
+std::optional<std::string> Keywords::format(const Count& characters) const {
+  const std::optional<std::string_view> name = only_text("format");
+  const std::optional<StringFormat> format = string_format(name.value_or(""));
+  if (!format) return std::nullopt;
+  if (format->pattern.empty()) {
+    cannot_enforce(fmt::format("the `format` {}", *name));
+    return std::nullopt;
   }
-  return StringOption{.pattern = pattern};
+  if (!characters.holds(format->characters)) {
+    cannot_enforce("`minLength` or `maxLength` beside a `format` that could break it");
+  }
+  return format->pattern;
 }
 
 std::optional<ArrayOption> Keywords::list() const {
   cannot_enforce_any({"contains", "unevaluatedItems"});
   ArrayOption list{.items = count("minItems", "maxItems")};
   for (const Json* unique : values_of("uniqueItems")) {
-    if (*unique != false && is_within(2, {.most = list.items.most})) cannot_enforce("`uniqueItems`");
+    if (*unique != false && list.items.most.value_or(2) >= 2) cannot_enforce("`uniqueItems`");
   }
   const auto shape_at = [&](size_t index) {
     Schemas schemas;
@@ -269,7 +306,7 @@ std::vector<Member> Keywords::members() const {
   // By member, then by schema.
   std::map<size_t, std::map<const Json*, const Json*>> declared;
   for (const Json* schema : schemas_) {
-    const Json* properties = find(*schema, "properties");
+    const Json* properties = find_keyword(*schema, "properties");
     if (properties == nullptr) continue;
     expect(properties->is_object(), "properties", "an object");
     for (const auto& [key, value] : properties->get_ref<const Json::object_t&>()) {
@@ -282,7 +319,7 @@ std::vector<Member> Keywords::members() const {
   }
 
   std::map<const Json*, const Json*> undeclared;
-  for (const Json* schema : schemas_) undeclared[schema] = find(*schema, "additionalProperties");
+  for (const Json* schema : schemas_) undeclared[schema] = find_keyword(*schema, "additionalProperties");
   for (size_t place = 0; place < members.size(); ++place) {
     Schemas schemas;
     for (const Json* schema : schemas_) {
@@ -306,15 +343,15 @@ std::optional<ObjectOption> Keywords::record() const {
   const auto says_anything = [](const Json* schema) { return *schema != kAnyString && *schema != true; };
 
   if (record.members.empty() && !(has("properties") && values.empty())) {
-    if (!is_within(size.least, size)) return std::nullopt;
+    if (!size.holds(size.least)) return std::nullopt;
     if (size.least > 1) cannot_enforce("`minProperties` above 1");
     keys.push_back(&kAnyString);
     record.others = {shape_of_(keys), shape_of_(values), {std::min<size_t>(size.least, 1), size.most}};
     return record;
   }
   if (std::ranges::any_of(keys, says_anything)) cannot_enforce("`propertyNames` beside `properties`");
-  if (!is_within(std::ranges::count(record.members, true, &Member::required), size) ||
-      !is_within(record.members.size(), size)) {
+  if (const size_t required = std::ranges::count(record.members, true, &Member::required);
+      !size.holds({required, record.members.size()})) {
     cannot_enforce("`minProperties` or `maxProperties` beside optional `properties`");
   }
   const auto is_described = [](const Json* schema) { return schema->is_object() && !schema->empty(); };

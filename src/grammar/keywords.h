@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <optional>
 #include <set>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -17,6 +18,12 @@ namespace headrace {
 
 // Schemas that all apply to one value. With none, any value will do.
 using Schemas = std::vector<const Json*>;
+
+// Whether it is `true` or `{}`.
+bool takes_any_value(const Json& schema);
+
+// Null if the schema lacks it. Many clients write a keyword that they do not use as null, which counts as lacking.
+const Json* find_keyword(const Json& schema, std::string_view keyword);
 
 // The schemas are objects, whose `$ref`, `allOf`, `anyOf` and `oneOf` have been followed already. Any function may
 // throw a GrammarError.
@@ -47,6 +54,10 @@ class Keywords {
   bool allows(const Json& constant, const Types& types) const;
   std::optional<NumberOption> number(bool whole) const;
   std::optional<StringOption> text() const;
+  std::optional<std::string_view> only_text(std::string_view keyword) const;
+  bool is_too_costly(size_t characters) const;
+  std::optional<std::string> pattern(const Count& characters) const;
+  std::optional<std::string> format(const Count& characters) const;
   std::optional<ArrayOption> list() const;
   std::optional<ObjectOption> record() const;
   std::vector<Member> members() const;

@@ -71,35 +71,6 @@ std::map<std::string_view, StringFormat> make_formats() {
   return formats;
 }
 
-std::vector<std::string_view> outermost_alternatives(std::string_view pattern) {
-  std::vector<std::string_view> alternatives;
-  size_t begin = 0;
-  int depth = 0;
-  bool in_class = false;
-  for (size_t at = 0; at < pattern.size(); ++at) {
-    const char byte = pattern[at];
-    if (byte == '\\') {
-      ++at;
-    } else if (in_class || byte == '[') {
-      in_class = byte != ']';
-    } else if (byte == '(' || byte == ')') {
-      depth += byte == '(' ? 1 : -1;
-    } else if (byte == '|' && depth == 0) {
-      alternatives.push_back(pattern.substr(begin, at - begin));
-      begin = at + 1;
-    }
-  }
-  alternatives.push_back(pattern.substr(begin));
-  return alternatives;
-}
-
-bool ends_with_anchor(std::string_view pattern) {
-  if (!pattern.ends_with('$')) return false;
-  pattern.remove_suffix(1);
-  const size_t backslashes = pattern.size() - (pattern.find_last_not_of('\\') + 1);
-  return backslashes % 2 == 0;
-}
-
 }  // namespace
 
 bool NumberRange::contains(long double number) const {
@@ -134,18 +105,6 @@ std::optional<StringFormat> string_format(std::string_view name) {
   static const std::map<std::string_view, StringFormat> formats = make_formats();
   const auto found = formats.find(name);
   return found != formats.end() ? std::optional(found->second) : std::nullopt;
-}
-
-std::string whole_string_pattern(std::string_view pattern) {
-  std::vector<std::string> opened;
-  for (std::string_view alternative : outermost_alternatives(pattern)) {
-    const bool from_start = alternative.starts_with('^');
-    if (from_start) alternative.remove_prefix(1);
-    const bool to_end = ends_with_anchor(alternative);
-    if (to_end) alternative.remove_suffix(1);
-    opened.push_back(fmt::format("{}({}){}", from_start ? "" : ".*", alternative, to_end ? "" : ".*"));
-  }
-  return fmt::to_string(fmt::join(opened, "|"));
 }
 
 }  // namespace headrace

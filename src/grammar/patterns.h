@@ -38,7 +38,4 @@ struct StringFormat {
 // Nothing for a name that JSON Schema does not define, which says nothing about a value.
 std::optional<StringFormat> string_format(std::string_view name);
 
-// A schema's `pattern` may match anywhere in a string. This one matches all of such a string.
-std::string whole_string_pattern(std::string_view pattern);
-
 }  // namespace headrace

@@ -88,7 +88,7 @@ ToolParameters ReplyGrammar::add_tool(std::string_view name, const Json& paramet
   const bool is_sorted = formats_.tools == ToolFormat::kKimiK2 || formats_.tools == ToolFormat::kKimiK3;
   const Json sorted = is_sorted ? with_sorted_keys(parameters) : Json();
   const std::vector<ValueShape> shapes = read_schema(is_sorted ? sorted : parameters, strictness, budget_);
-  CallRule rule = write_call(*formats_.tools, name, shapes, ebnf_);
+  CallRule rule = write_call(*formats_.tools, name, shapes, strictness, ebnf_);
   calls_.push_back(std::move(rule.call));
   return std::move(rule.parameters);
 }

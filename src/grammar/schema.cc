@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -46,7 +47,7 @@ class ShapeMaker {
  private:
   ShapeId shape_of(Schemas schemas) {
     budget_.spend(1 + schemas.size());
-    std::erase_if(schemas, [](const Json* schema) { return *schema == true || *schema == Json::object(); });
+    std::erase_if(schemas, [](const Json* schema) { return takes_any_value(*schema); });
     Schemas key = schemas;
     std::ranges::sort(key);
     key.erase(std::unique(key.begin(), key.end()), key.end());
@@ -75,12 +76,15 @@ class ShapeMaker {
       budget_.spend(1 + way.size());
       add_once(way, &schema);
     }
-    if (schema.contains("$ref")) ways = follow(resolve(schema["$ref"]), std::move(ways), depth + 1);
-    if (schema.contains("allOf")) {
+    if (const Json* reference = find_keyword(schema, "$ref")) {
+      if (const Json* target = resolve(*reference)) ways = follow(*target, std::move(ways), depth + 1);
+    }
+    if (find_keyword(schema, "allOf") != nullptr) {
       for (const Json& part : branches(schema, "allOf")) ways = follow(part, std::move(ways), depth + 1);
     }
     for (const std::string_view keyword : {"anyOf", "oneOf"}) {
-      if (schema.contains(keyword)) ways = follow_any(branches(schema, keyword), keyword == "oneOf", ways, depth + 1);
+      if (find_keyword(schema, keyword) == nullptr) continue;
+      ways = follow_any(branches(schema, keyword), keyword == "oneOf", ways, depth + 1);
     }
     return ways;
   }
@@ -113,14 +117,13 @@ class ShapeMaker {
     throw GrammarError(fmt::format("is not a valid schema: `{}` must be a list of schemas", keyword));
   }
 
-  const Json& resolve(const Json& reference) {
+  // Null if it is passed over.
+  const Json* resolve(const Json& reference) {
     const std::string target = reference.is_string() ? reference.get<std::string>() : "";
     budget_.spend_on(target);
-    if (const auto known = targets_.find(target); known != targets_.end()) return *known->second;
-    try {
-      if (target.starts_with('#')) return *(targets_[target] = &root_.at(Json::json_pointer(target.substr(1))));
-    } catch (const Json::exception&) {  // NOLINT(bugprone-empty-catch): the refusal follows.
-    }
+    const auto [entry, is_new] = targets_.try_emplace(target);
+    if (is_new) entry->second = find_reference(root_, target);
+    if (entry->second != nullptr || strictness_ == Strictness::kPassOver) return entry->second;
     throw GrammarError(fmt::format("has a `$ref` to {:.200}, which is not a place within it", reference.dump()));
   }
 
@@ -204,6 +207,23 @@ class Pruner {
 void SchemaBudget::spend(size_t values) {
   spent_ += values;
   if (spent_ > kMostValues) throw GrammarError("is too large, or has too many combinations of alternatives");
+}
+
+const Json* find_reference(const Json& root, std::string_view reference) {
+  if (!reference.starts_with('#')) return nullptr;
+  std::string pointer;
+  for (size_t at = 1; at < reference.size(); ++at) {
+    const std::string_view digits = reference.substr(at + 1, 2);
+    uint8_t byte = reference[at];
+    if (byte == '%' && std::from_chars(digits.data(), digits.data() + digits.size(), byte, 16).ec == std::errc())
+      at += 2;
+    pointer += static_cast<char>(byte);
+  }
+  try {
+    return &root.at(Json::json_pointer(pointer));
+  } catch (const Json::exception&) {
+    return nullptr;
+  }
 }
 
 std::vector<ValueShape> read_schema(const Json& schema, Strictness strictness, SchemaBudget& budget) {

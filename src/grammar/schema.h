@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,6 +23,9 @@ using ShapeId = size_t;
 struct Count {
   size_t least = 0;
   std::optional<size_t> most;
+
+  bool holds(size_t count) const { return count >= least && count <= most.value_or(count); }
+  bool holds(const Count& range) const { return holds(range.least) && holds(range.most.value_or(SIZE_MAX)); }
 };
 
 struct ConstantOption {
@@ -80,6 +84,9 @@ class SchemaBudget {
 
   size_t spent_ = 0;
 };
+
+// The place within `root` that a `$ref` names, or null.
+const Json* find_reference(const Json& root, std::string_view reference);
 
 // The first shape is the whole value's. Throws a GrammarError if the schema is invalid or no value satisfies it.
 std::vector<ValueShape> read_schema(const Json& schema, Strictness strictness, SchemaBudget& budget);

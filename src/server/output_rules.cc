@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <memory>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <string>
 #include <utility>
 
 #include "grammar/grammar_error.h"
 #include "grammar/reply_grammar.h"
+#include "grammar/type_guesser.h"
 #include "server/limits.h"
 #include "server/request.h"
 
@@ -18,40 +18,8 @@ namespace {
 const Json kAnyObject{{"type", "object"}};
 const Json kNoParameters{{"properties", Json::object()}};
 
-// The JSON types that a schema names. Its depth is bounded by that of the request.
-void collect_types(const Json& schema, std::set<std::string>& types) {
-  if (!schema.is_object()) return;
-  for (const auto& [keyword, value] : schema.items()) {
-    // Iterating over a lone value visits that value.
-    for (const Json& item : value) {
-      if (keyword == "type" && item.is_string()) types.insert(item.get<std::string>());
-      if (keyword == "enum") types.insert(item.type_name());
-      if (keyword == "anyOf" || keyword == "oneOf" || keyword == "allOf") collect_types(item, types);
-    }
-    if (keyword == "const") types.insert(value.type_name());
-  }
-}
-
-std::string literal_starts(const Json& schema) {
-  std::set<std::string> types;
-  collect_types(schema, types);
-  if (!types.contains("string")) return std::string(kAnyLiteral);
-  std::string starts;
-  if (types.contains("null")) starts += "nN";
-  if (types.contains("boolean")) starts += "tfTF";
-  if (types.contains("number") || types.contains("integer")) starts += "-0123456789";
-  if (types.contains("array")) starts += '[';
-  if (types.contains("object")) starts += '{';
-  return starts;
-}
-
-// For calls that nothing constrains, whose schema need not even be valid.
-ToolParameters guess_parameters(const CallableTool& tool) {
-  ToolParameters parameters;
-  if (const Json* properties = tool.parameters["properties"].object()) {
-    for (const auto& [key, schema] : properties->items()) parameters[key] = literal_starts(schema);
-  }
-  return parameters;
+const Json& parameters_of(const CallableTool& tool) {
+  return tool.parameters ? *tool.parameters.object() : kNoParameters;
 }
 
 void blame(const Field& field, const auto& work) {
@@ -97,14 +65,15 @@ void add_tools(const ChatRules& chat, ReplyGrammar& grammar, ToolSet& parsed) {
     blame(tool.source, [&] {
       if (!tool.strict && !chat.must_call) return void(grammar.add_tool(tool.name, kAnyObject, Strictness::kPassOver));
       parsed.find(tool.name)->second =
-          grammar.add_tool(tool.name, tool.parameters ? *tool.parameters.object() : kNoParameters,
-                           tool.strict ? Strictness::kRefuse : Strictness::kPassOver);
+          grammar.add_tool(tool.name, parameters_of(tool), tool.strict ? Strictness::kRefuse : Strictness::kPassOver);
     });
   }
 }
 
 ReplyOutline apply_chat_rules(const ChatRules& chat, int max_tokens, const ServedModel& model, Request& request) {
-  for (const CallableTool& tool : chat.tools) request.tools[std::string(tool.name)] = guess_parameters(tool);
+  TypeGuesser guesser;
+  for (const CallableTool& tool : chat.tools)
+    request.tools[std::string(tool.name)] = guesser.guess(parameters_of(tool));
   request.format = &(chat.tools.empty() ? model.format_without_calls : model.format_with_calls).value();
   request.first_place = request.format->start_after(request.prompts.front().tokens);
   request.include_reasoning = chat.include_reasoning;

@@ -79,10 +79,48 @@ def test_other_notations(server):
             assert re.fullmatch(pattern, output), body
 
 
-@pytest.mark.parametrize("pattern", ["(ab+)?c", "(ab+|c){2,}d", "(a+b)?c{1,}d", r"[^a]{130}", r"\S\D\W."])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(ab+)?c",
+        "(ab+|c){2,}d",
+        "(a+b)?c{1,}d",
+        r"[^a]{130}",
+        r"\S\D\W.",
+        "{a}]é{,2}?",
+        r'(a"|b(\nc)?)',
+        r"(?:|a)[\w\]-]\x41",
+    ],
+)
 def test_patterns_mean_what_they_do_elsewhere(server, pattern):
     for output in outputs(server, guided_json={"pattern": f"^{pattern}$"}, **favouring(server, '"\\cd', 2)):
         assert re.fullmatch(pattern, json.loads(output), re.ASCII)
+
+
+@pytest.mark.parametrize(
+    ("schema", "lengths"),
+    [
+        (text(4, 3) | {"pattern": "^[a-z][a-z0-9]*$"}, {3, 4}),
+        (text(9, 4) | {"pattern": "^(ab|cd)x{1,3}$"}, {4, 5}),
+        (text(3, 1) | {"pattern": "^(a|bcd)$|^ef$"}, {1, 2, 3}),
+        ({"format": "uuid", "pattern": "^0{8}(-0000){3}-[0-9a-f]{12}$"}, {36}),
+    ],
+)
+def test_a_pattern_beside_a_length_or_a_format(server, schema, lengths):
+    found = set()
+    for bias in (-100, 100):
+        for output in outputs(server, guided_json=schema, temperature=10, **favouring(server, '"', bias)):
+            found.add(len(check(output, schema)))
+    assert found == lengths
+
+
+def test_spellings_of_other_schema_writers(server):
+    draft_4 = {"type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 3, "exclusiveMaximum": False}
+    nulls = {"const": None, "enum": None, "anyOf": None, "$ref": None, "required": None}
+    generic = {"$ref": "#/$defs/Box%3Ca%3E", "$defs": {"Box<a>": {"const": 1}}}
+    undefined = {"anyOf": [{"not": {}}, {"type": "null"}]}
+    for schema, values in ((draft_4, {"2", "3"}), (nulls, {"null"}), (generic, {"1"}), (undefined, {"null"})):
+        assert set(outputs(server, guided_json=schema)) == values
 
 
 def test_structural_tags(server):
@@ -106,6 +144,16 @@ UNENFORCEABLE = [
     (record(a={"patternProperties": {"a": {}}, "type": "object"}), "`patternProperties`"),
     ({"type": "number", "multipleOf": 0.1}, "`multipleOf`"),
     (text(5) | {"pattern": "a"}, "`maxLength` beside"),
+    (text(5) | {"pattern": "^(ab)+$"}, "`maxLength` beside"),
+    (text(99) | {"format": "uri"}, "`maxLength` beside"),
+    ({"pattern": "^(?=a)b$"}, "lookaround"),
+    ({"pattern": r"^\p{L}+$"}, "escape"),
+    ({"pattern": r'^(\\|")a$'}, "a quote"),
+    ({"pattern": "(^a|b)"}, "anchor"),
+    *(({"pattern": pattern}, "syntax") for pattern in ("(a", "a)", "[a", "a**", "a{3,2}", "a\\")),
+    ({"pattern": "(" * 9999}, "nested"),
+    ({"$ref": "#/$defs/missing"}, "`$ref`"),
+    ({"$ref": "other.json"}, "`$ref`"),
     ({"type": "string", "format": "regex"}, "`format`"),
     ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "`oneOf`"),
 ]
@@ -114,13 +162,10 @@ INVALID = [
     ({"required": "a"}, "`required`"),
     (record(a=1), "must be an object or a boolean"),
     ({"minLength": -1}, "`minLength`"),
-    ({"$ref": "#/$defs/missing"}, "`$ref`"),
-    ({"$ref": "other.json"}, "`$ref`"),
     ({"$ref": "#"}, "refers to itself"),
     (record(again={"$ref": "#"}), "no value"),
     ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"),
-    ({"pattern": "^(?=a)b$"}, "Lookahead"),
-    ({"pattern": "(a"}, "cannot be compiled"),
+    ({"pattern": "[z-a]"}, "cannot be compiled"),
     (DOUBLING, "too many"),
 ]
 

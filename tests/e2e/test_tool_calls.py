@@ -109,7 +109,40 @@ def test_calls_that_cannot_be_forced_are_refused(server):
     ):
         response = server.client.post(CHAT, json={"messages": MESSAGES, "tools": TOOLS} | settings)
         assert refusal(response)["param"] == field
-    server.chat(MESSAGES, max_tokens=1, tool_choice="required", **tools(parameters=unique))
+
+
+def test_a_forced_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(server):
+    properties = {
+        "unique": {"type": "array", "uniqueItems": True},
+        "email": {"type": "string", "format": "email", "pattern": r"^(?!\.)[\w.]+@[\w.]+$"},
+        "links": {"anyOf": [{"type": "string", "format": "uri", "maxLength": 2083}, {"type": "array"}]},
+        "essay": {"type": "string", "minLength": 100_000},
+        "line": {"type": "string", "pattern": "^.{1,100000}$"},
+        "lost": {"$ref": "#/definitions/lost"},
+    }
+    server.chat(MESSAGES, max_tokens=1, tool_choice="required", tools=grinding({"properties": properties}))
+
+
+def grinding(parameters):
+    return [{"type": "function", "function": {"name": "grind", "parameters": parameters}}]
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_a_tool_that_is_neither_strict_nor_forced_may_have_any_schema(server, parallel):
+    for parameters in (
+        {"properties": []},
+        {"type": 7, "$ref": "#"},
+        {"properties": {"a": {"anyOf": 1, "$ref": "#/b"}}},
+    ):
+        server.chat(MESSAGES, max_tokens=1, tools=grinding(parameters), parallel_tool_calls=parallel)
+
+
+def test_bare_values_get_their_types_through_references(server):
+    definitions = {"Grain": {"enum": ["12", "13"]}, "Count": {"type": "integer"}}
+    sacks = {"anyOf": [{"$ref": "#/$defs/Count"}, {"type": "string"}]}
+    definitions["Order"] = {"properties": {"grain": {"$ref": "#/$defs/Grain"}, "sacks": sacks}}
+    choice = ask(server, XML_CALL, tools=grinding({"$ref": "#/$defs/Order", "$defs": definitions}))
+    assert json.loads(choice.message.tool_calls[0].function.arguments) == ARGUMENTS | {"note": "None"}
 
 
 def test_one_call_keeps_its_arguments_free(server):
