@@ -71,6 +71,7 @@ bool is_later_rank() { return ranks::launched_rank().value_or(ranks::LaunchedRan
 
 int run(const std::vector<std::string>& typed) {
   if (is_later_rank() && typed.size() == 1 && typed.front() == ranks::kFollowCommand) return follow();
+  ranks::undo_default_binding();
   Flags program("headrace", "An inference server for hybrid linear-attention mixture-of-experts models.",
                 HEADRACE_VERSION);
   ServerOptions options;

@@ -30,7 +30,7 @@ struct CopyPages {
   std::span<const PageCopy> copies;
 };
 
-// Each member answers with its bytes.
+// A member that gets it answers with its bytes.
 struct ReadPage {
   Page page{};
   uint64_t count = 0;

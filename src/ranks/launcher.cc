@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
+#include <sched.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -47,7 +48,6 @@ constexpr std::pair<const char*, const char*> kSettings[] = {
     {"OMPI_MCA_ras", "^slurm,gridengine,tm,lsf"},
     {"OMPI_MCA_oob_tcp_if_include", "lo"},
     {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
-    {"NCCL_SOCKET_IFNAME", "lo"},
 };
 
 std::optional<int> number_in(const char* variable) {
@@ -57,15 +57,24 @@ std::optional<int> number_in(const char* variable) {
 
 bool describes_job(std::string_view entry) { return entry.starts_with("OMPI_") || entry.starts_with("PMIX_"); }
 
+// What --bind-to, --cpu-set and --map-by leave in the environment.
+bool places_ranks(std::string_view entry) {
+  return entry.starts_with("OMPI_MCA_hwloc_base_") || entry.starts_with("OMPI_MCA_rmaps_base_mapping_policy");
+}
+
 std::string name_of(std::string_view entry) { return std::string(entry.substr(0, entry.find('='))); }
+
+std::vector<std::string> variables_that(bool (*matches)(std::string_view)) {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (matches(*entry)) names.push_back(name_of(*entry));
+  }
+  return names;
+}
 
 // Recipes for trtllm-serve start with `mpirun -n 1`, and mpirun refuses to run within a job.
 void forget_job() {
-  std::vector<std::string> names;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (describes_job(*entry)) names.push_back(name_of(*entry));
-  }
-  for (const std::string& name : names) ::unsetenv(name.c_str());
+  for (const std::string& name : variables_that(describes_job)) ::unsetenv(name.c_str());
 }
 
 std::vector<std::string> mpirun_command(int ranks, int preloaded) {
@@ -125,6 +134,13 @@ std::optional<LaunchedRank> launched_rank() {
 }
 
 bool is_under_mpirun() { return std::getenv("OMPI_COMM_WORLD_RANK") != nullptr; }
+
+void undo_default_binding() {
+  if (!is_under_mpirun() || launched_rank() || !variables_that(places_ranks).empty()) return;
+  if (cpu_set_t cores; ::sched_getaffinity(::getppid(), sizeof(cores), &cores) == 0) {
+    ::sched_setaffinity(0, sizeof(cores), &cores);
+  }
+}
 
 Launcher::Launcher(int ranks) {
   if (is_under_mpirun()) forget_job();

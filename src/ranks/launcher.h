@@ -22,6 +22,10 @@ std::optional<LaunchedRank> launched_rank();
 // Whether Open MPI's mpirun has started this process. It ends a job with SIGTERM, and a second later with SIGKILL.
 bool is_under_mpirun();
 
+// `mpirun -n 1` binds its process to one core, which every thread and every rank that it starts would then share. This
+// gives the calling thread mpirun's own cores, unless mpirun was told which to use.
+void undo_default_binding();
+
 // Starts the other ranks on this host, with Open MPI's mpirun.
 //
 // The process that the user started must be the leader, for it has the terminal, gets the signals and gives the exit

@@ -56,10 +56,12 @@ class Leader {
 
   void read_page(int group, Page page, std::span<std::byte> bytes) {
     settle();
-    const size_t count = share_of(bytes);
-    queue(group, ReadPage{page, count});
-    send();
-    for (int member = 0; member < layout_.tensor; ++member) {
+    const int parts = count_parts(bytes);
+    const size_t count = bytes.size() / parts;
+    Messages messages(layout_.ranks());
+    std::fill_n(&messages[rank_of(group, 0)], parts, encode(Command(ReadPage{page, count})));
+    deliver(messages);
+    for (int member = 0; member < parts; ++member) {
       const std::shared_ptr<const Bytes> part = answer_of(rank_of(group, member));
       invariant(part->size() == count, "a member sends as much of a page as was asked for");
       std::ranges::copy(*part, bytes.subspan(member * count).begin());
@@ -68,10 +70,13 @@ class Leader {
 
   void write_page(int group, Page page, std::span<const std::byte> bytes) {
     settle();
-    const size_t count = share_of(bytes);
-    std::vector<std::shared_ptr<const Bytes>> messages(layout_.ranks());
+    const int parts = count_parts(bytes);
+    const size_t count = bytes.size() / parts;
+    Messages messages(layout_.ranks());
     for (int member = 0; member < layout_.tensor; ++member) {
-      messages[rank_of(group, member)] = encode(Command(WritePage{page, bytes.subspan(member * count, count)}));
+      messages[rank_of(group, member)] = member < parts
+                                             ? encode(Command(WritePage{page, bytes.subspan(member * count, count)}))
+                                             : messages[rank_of(group, 0)];
     }
     deliver(messages);
   }
@@ -83,11 +88,15 @@ class Leader {
   }
 
  private:
+  using Messages = std::vector<std::shared_ptr<const Bytes>>;  // One or null for each rank.
+
   int rank_of(int group, int member) const { return group * layout_.tensor + member; }
 
-  size_t share_of(std::span<const std::byte> bytes) const {
-    invariant(bytes.size() % layout_.tensor == 0, "the bytes of a page divide among the members");
-    return bytes.size() / layout_.tensor;
+  int count_parts(std::span<const std::byte> bytes) const {
+    const int64_t page_bytes = capacity().layout.page_bytes;
+    if (std::ssize(bytes) <= page_bytes) return 1;
+    invariant(std::ssize(bytes) == layout_.tensor * page_bytes, "there is a whole page for each member");
+    return layout_.tensor;
   }
 
   // A member that waited for its queue by itself could wait for steps that the other groups do not run yet.
@@ -112,15 +121,14 @@ class Leader {
   }
 
   void send() {
-    std::vector<std::shared_ptr<const Bytes>> messages;
+    Messages messages;
     for (Writer& outbox : outboxes_) {
       messages.insert(messages.end(), layout_.tensor, outbox.empty() ? nullptr : outbox.take());
     }
     deliver(messages);
   }
 
-  // There is a message or null for each rank.
-  void deliver(std::span<const std::shared_ptr<const Bytes>> messages) {
+  void deliver(const Messages& messages) {
     lifeline_.guard([&] {
       for (int rank = kLeader + 1; rank < layout_.ranks(); ++rank) {
         if (messages[rank]) world_.post(rank, Channel::kWork, messages[rank]);

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.mpi
 
 FLAGS = ("--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init", "--max-num-seqs", 2)
 FLAGS += ("--rank-timeout", RANK_TIMEOUT)
-MPIRUN = ("mpirun", "--allow-run-as-root", "--bind-to", "none")
+MPIRUN = ("mpirun", "--allow-run-as-root")
 
 
 @pytest.fixture
@@ -42,6 +42,7 @@ def test_ranks_do_not_outlive_their_leader(model, job):
 def test_ranks_on_one_host_keep_to_loopback_and_stop_together(model, job, prefix):
     with Server(model, *FLAGS, "-dp", 2, env=job.env, prefix=prefix) as server, job.leaving_nothing():
         assert server.complete(PROMPT, **REQUEST)["usage"]["completion_tokens"] == REQUEST["max_tokens"]
+        assert os.sched_getaffinity(job.rank(0)) == os.sched_getaffinity(job.rank(1)) == os.sched_getaffinity(0)
         if not prefix:
             addresses = open_addresses(job)
             assert len(addresses) > 2
@@ -65,7 +66,7 @@ def cluster(tmp_path):
         settings |= {"oob_tcp_keepalive_intvl": 1, "oob_tcp_keepalive_probes": 2, "pml": "ob1"}
         options = [word for setting in settings.items() for word in ("--mca", *setting)]
         with near.entered():
-            yield far, (*MPIRUN, *options, "-H", f"{near.address},{far.address}", "-n", 2)
+            yield far, (*MPIRUN, *options, "--bind-to", "none", "-H", f"{near.address},{far.address}", "-n", 2)
 
 
 def test_two_hosts_answer_as_one_until_a_rank_is_killed(model, job, cluster):
