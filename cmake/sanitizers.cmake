@@ -1,15 +1,23 @@
-# HEADRACE_SANITIZE instruments what runs while requests are served. The rest keeps the objects of a release build, which
-# the compile cache has: third-party code, what only starts the server, and the grammar worker, whose limit on memory
-# leaves no room for a sanitizer.
+# HEADRACE_SANITIZE instruments the code that the soak's requests run through, unoptimised because that builds fastest.
+# The rest keeps the objects of a release build, which the compile cache has.
 
-if(HEADRACE_SANITIZE)
-  foreach(folder backend backend/cpu engine grammar scheduler server text)
-    get_property(targets DIRECTORY "src/${folder}" PROPERTY BUILDSYSTEM_TARGETS)
-    list(REMOVE_ITEM targets headrace_grammar_protocol headrace_grammar_worker)
-    foreach(target ${targets})
-      target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all)
-      target_compile_definitions(${target} PRIVATE HWY_COMPILE_ONLY_STATIC) # One copy of each CPU kernel.
-      target_link_options(${target} PUBLIC -fsanitize=${HEADRACE_SANITIZE})
-    endforeach()
-  endforeach()
+if(NOT HEADRACE_SANITIZE)
+  return()
 endif()
+
+set(left_out
+  "kernels/" "recurrence" # Highway's vectors are of no use unoptimised.
+  "_loader" "tokenizer_json" "tiktoken" "weight_store" "speculative_config" # These only start the server.
+  "drafter/" "call_" "tool" "python_json" "kimi_k3") # The soak has no drafter and no tools.
+list(JOIN left_out "|" left_out)
+
+foreach(target headrace_cpu headrace_cpu_delta_rule headrace_cpu_threads headrace_engine headrace_grammar
+               headrace_scheduler headrace_server headrace_text)
+  get_target_property(folder ${target} SOURCE_DIR)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources EXCLUDE REGEX "${left_out}")
+  list(TRANSFORM sources PREPEND "${folder}/")
+  set_property(SOURCE ${sources} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS
+    -O0 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -Wno-tsan)
+  target_link_options(${target} PUBLIC -fsanitize=${HEADRACE_SANITIZE})
+endforeach()
