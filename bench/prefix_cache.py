@@ -6,9 +6,11 @@ The text is that of Python's standard library, which is at hand everywhere and d
 """
 
 import argparse
+import bisect
 import itertools
 import json
 import random
+import re
 import statistics
 import sysconfig
 import threading
@@ -22,6 +24,7 @@ from serving import serve
 
 TURN_TOKENS = 200
 CHARACTERS_PER_TOKEN = 4.3
+PHASES = ("queue", "prefill")
 JSON = {"content-type": "application/json"}
 
 Message = dict[str, str]
@@ -35,7 +38,8 @@ def passages(characters: int) -> Iterator[str]:
 
 
 def count_tokens(client: httpx.Client, messages: list[Message]) -> int:
-    return int(client.post("/tokenize", json={"messages": messages}).raise_for_status().json()["count"])
+    body = {"messages": messages, "cache_salt": "counting"}  # So that no timed request finds its tokens remembered.
+    return int(client.post("/tokenize", json=body).raise_for_status().json()["count"])
 
 
 def write_conversation(client: httpx.Client, texts: Iterator[str], tokens: int) -> list[Message]:
@@ -57,20 +61,44 @@ def time_turn(client: httpx.Client, messages: list[Message]) -> tuple[float, int
     return events[0][0] - start, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
 
 
+def next_turn(client: httpx.Client, text: str) -> list[Message]:
+    """A short reply and as much of the text as adds TURN_TOKENS to a prompt, with all that the template adds."""
+    before = [{"role": "user", "content": "Hello"}]
+
+    def turn(characters: int) -> list[Message]:
+        return [{"role": "assistant", "content": "Go on."}, {"role": "user", "content": text[:characters]}]
+
+    wanted = count_tokens(client, before) + TURN_TOKENS
+    return turn(bisect.bisect_left(range(len(text)), wanted, key=lambda n: count_tokens(client, before + turn(n))))
+
+
+def server_seconds(client: httpx.Client) -> list[float]:
+    """Summed over all requests so far: from arrival to the first step, and from there to the first token."""
+    metrics = client.get("/metrics").text
+    sums = (re.findall(rf"^vllm:request_{phase}_time_seconds_sum.* (\S+)", metrics, re.M) for phase in PHASES)
+    return [float(value) for (value,) in sums]
+
+
 def converse(client: httpx.Client, tokens: int, turns: int) -> None:
-    texts = passages(round(TURN_TOKENS * CHARACTERS_PER_TOKEN))
+    characters = round(TURN_TOKENS * CHARACTERS_PER_TOKEN)
+    texts = passages(characters)
     messages = [*write_conversation(client, texts, tokens), {"role": "user", "content": next(texts)}]
+    additions = [next_turn(client, next(texts) + next(texts) + next(texts)) for _ in range(turns)]
     seconds, length, _ = time_turn(client, messages)
     print(f"{length} tokens in {len(messages)} messages, cold: first token after {seconds * 1000:.0f} ms")
-    times, computed = [], []
-    for _ in range(turns):
-        messages += [{"role": "assistant", "content": "Go on."}, {"role": "user", "content": next(texts)}]
+    rows = []
+    for addition in additions:
+        messages += addition
+        earlier_length, earlier = length, server_seconds(client)
         seconds, length, cached = time_turn(client, messages)
-        times.append(seconds * 1000)
-        computed.append(length - cached)
+        reading, computing = (1000 * (now - then) for now, then in zip(server_seconds(client), earlier, strict=True))
+        rows.append((seconds * 1000, reading, computing, length - earlier_length, length - cached))
+    times = [row[0] for row in rows]
+    total, reading, computing, added, computed = map(statistics.median, zip(*rows, strict=True))
     print(
-        f"{turns} turns that compute a median of {statistics.median(computed):.0f} tokens: first token after "
-        f"{statistics.median(times):.1f} ms ({min(times):.1f} to {max(times):.1f})"
+        f"Medians of {turns} turns that add {added:.0f} tokens and compute {computed:.0f}: first token after "
+        f"{total:.1f} ms ({min(times):.1f} to {max(times):.1f}), of which the server read the request for "
+        f"{reading:.1f} and ran steps for {computing:.1f}"
     )
 
 
