@@ -35,6 +35,7 @@ except ImportError:
 
 MARK = "\ud800"
 END_OF_FINAL_MESSAGE = "\ud801 "  # The space shows whether the template trims the message.
+READ_BYTES = 1 << 20
 MAX_MEMORY_BYTES = 2 << 30
 MAX_PROMPT_CHARACTERS = 64 << 20
 
@@ -225,7 +226,11 @@ def main() -> None:
     if inherited == resource.RLIM_INFINITY or inherited > MAX_MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, ceiling))
 
-    setup = json.loads(sys.stdin.buffer.readline())
+    # Once it has freed a block this large, glibc keeps smaller ones, and need not fault them in for each prompt.
+    bytes(16 << 20)
+
+    lines = open(sys.stdin.fileno(), "rb", buffering=READ_BYTES)  # noqa: SIM115 - It lasts as long as the process.
+    setup = json.loads(lines.readline())
     try:
         renderer = Renderer(setup)
     except TemplateSyntaxError as error:
@@ -233,7 +238,7 @@ def main() -> None:
         return
     send(encode({}))
 
-    for line in sys.stdin.buffer:
+    for line in lines:
         # The server enforces the time limit. The alarm ends an endless template whose server has gone.
         signal.alarm(math.ceil(setup["seconds"]) + 1)
         send(renderer.answer(line))

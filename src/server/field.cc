@@ -4,11 +4,9 @@
 
 #include <cmath>
 #include <limits>
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "server/limits.h"
 
 namespace headrace {
 namespace {
@@ -23,97 +21,7 @@ std::optional<int64_t> whole_number(const Json& value) {
   return static_cast<int64_t>(number);
 }
 
-// Builds the tree from the parser's events. The library's own builder has no limits, and compares each key of an
-// object with all those before it.
-class TreeBuilder {
- public:
-  explicit TreeBuilder(const std::string& name) : whole_(nullptr, name) {}
-
-  Json take() { return std::move(root_); }
-
-  bool null() { return add(nullptr); }
-  bool boolean(bool value) { return add(value); }
-  bool number_integer(int64_t value) { return add(value); }
-  bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string& /*spelling*/) { return add(value); }
-  bool string(std::string& value) { return add(std::move(value)); }
-  bool binary(Json::binary_t& /*value*/) { return false; }
-  bool start_object(size_t /*size*/) { return open(); }
-  bool start_array(size_t /*size*/) { return open(); }
-
-  bool key(std::string& name) {
-    Container& object = open_.back();
-    object.next = object.places.try_emplace(name, object.values.size()).first->second;
-    return true;
-  }
-
-  bool end_array() { return close(std::move(open_.back().values)); }
-
-  bool end_object() {
-    Container& object = open_.back();
-    std::vector<const std::string*> names(object.values.size());
-    for (const auto& [name, place] : object.places) names[place] = &name;
-    Json::object_t members;
-    members.reserve(names.size());
-    for (size_t place = 0; place < names.size(); ++place) {
-      members.emplace_back(*names[place], std::move(object.values[place]));
-    }
-    return close(std::move(members));
-  }
-
-  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) const {
-    // The library's message starts with its own error code, and goes on to quote the input at any length.
-    std::string_view cause = error.what();
-    cause.remove_prefix(cause.find(' ') + 1);
-    whole_.refuse(fmt::format("is not valid JSON: {:.200}", cause.substr(0, cause.find("; last read"))));
-  }
-
- private:
-  struct Container {
-    Json::array_t values;
-    std::map<std::string, size_t> places;  // Of an object's values.
-    size_t next = 0;                       // Where the next value goes.
-  };
-
-  bool open() {
-    if (open_.size() == kMaxJsonDepth) whole_.refuse(fmt::format("is nested more than {} deep", kMaxJsonDepth));
-    open_.emplace_back();
-    return true;
-  }
-
-  bool close(Json value) {
-    open_.pop_back();
-    return add(std::move(value));
-  }
-
-  bool add(Json value) {
-    if (++count_ > kMaxJsonValues) whole_.refuse(fmt::format("holds more than {} values", kMaxJsonValues));
-    if (open_.empty()) {
-      root_ = std::move(value);
-    } else if (Container& parent = open_.back(); parent.next < parent.values.size()) {
-      parent.values[parent.next] = std::move(value);
-    } else {
-      parent.values.push_back(std::move(value));
-      parent.next = parent.values.size();
-    }
-    return true;
-  }
-
-  Field whole_;
-  Json root_;
-  std::vector<Container> open_;
-  size_t count_ = 0;
-};
-
 }  // namespace
-
-std::shared_ptr<Json> parse_json_object(std::string_view text, const std::string& name) {
-  TreeBuilder builder(name);
-  Json::sax_parse(text, &builder);
-  auto value = std::make_shared<Json>(builder.take());
-  if (!value->is_object()) Field(nullptr, name).refuse("must be a JSON object");
-  return value;
-}
 
 Field::Field(const Json* value, std::string path)
     : value_(value != nullptr && !value->is_null() ? value : nullptr), path_(std::move(path)) {}

@@ -86,7 +86,7 @@ std::optional<std::string> WorkerProcess::ask(std::string line, Deadline deadlin
   }
 
   std::string answer;
-  std::array<char, 16384> buffer{};
+  std::array<char, 128 << 10> buffer{};
   while (!answer.ends_with('\n')) {
     if (!wait_until_ready(POLLIN, deadline)) return std::nullopt;
     const ssize_t received = ::recv(socket_, buffer.data(), buffer.size(), MSG_DONTWAIT);

@@ -9,6 +9,7 @@
 #include <random>
 #include <string>
 
+#include "core/error.h"
 #include "server/field.h"
 #include "server/json_writer.h"
 
@@ -37,6 +38,23 @@ TEST(ParseJsonObject, BuildsTheLibrarysTreeInTheSameOrder) {
   for (int round = 0; round < 300; ++round) {
     const std::string text = random_object(random, 2);
     ASSERT_EQ(parse_json_object(text, "body")->dump(), Json::parse(text).dump()) << text;
+  }
+}
+
+TEST(ParseJsonObject, AgreesWithTheLibraryOnDamagedText) {
+  const std::string whole =
+      R"({"a\n": [0.1, -12e-3, 18446744073709551615, 18446744073709551616, -9223372036854775808, 1.7e308],)"
+      R"( "\u00e9\ud83d\ude00": {"é😀\u0000": [true, null, "\\\"\/"]}})";
+  std::mt19937 random(4);
+  for (int round = 0; round < 20000; ++round) {
+    std::string text = whole;
+    const char byte = round % 2 == 0 ? whole[random() % whole.size()] : static_cast<char>(1 + random() % 255);
+    text.replace(random() % text.size(), random() % 3, random() % 2, byte);
+    if (const Json expected = Json::parse(text, nullptr, false); expected.is_object()) {
+      ASSERT_EQ(*parse_json_object(text, "body"), expected) << text;
+    } else {
+      ASSERT_THROW(parse_json_object(text, "body"), RequestError) << text;
+    }
   }
 }
 
