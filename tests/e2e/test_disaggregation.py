@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,7 +26,7 @@ from disaggregation import (
     vllm_router,
     wait_until_released,
 )
-from drafters import DRAFTERS, write_pair
+from drafters import DRAFTERS, agreeable_values, write_drafter, write_pair
 from namespaces import LINK, ip, two_hosts
 from oracle import Oracle
 
@@ -119,11 +120,15 @@ def test_behind_vllm_router(alone, prefill, decode):
     wait_until_released(prefill, decode)
 
 
-def test_only_what_the_prompt_holds_travels(prefill, decode):
+def travelled_bytes(prefill, decode, prompt_length):
     before = decode.metric("vllm:kv_transfer_bytes_total")
-    Proxy(prefill, decode).complete(prompt_of(71), max_tokens=1)
+    Proxy(prefill, decode).complete(prompt_of(prompt_length), max_tokens=1)
+    return decode.metric("vllm:kv_transfer_bytes_total") - before
+
+
+def test_only_what_the_prompt_holds_travels(prefill, decode):
     states, window, latents = 3 * 4 * 128 * 128, 3 * 3 * 3 * 4 * 128, 2 * 70 * 576
-    assert decode.metric("vllm:kv_transfer_bytes_total") - before == 4 * (states + window + latents)
+    assert travelled_bytes(prefill, decode, 71) == 4 * (states + window + latents)
 
 
 @pytest.mark.parametrize(
@@ -311,6 +316,30 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.cuda)
 
 
+def attentive_values(tensor, device):
+    """For a drafter whose guesses hang on what it has cached."""
+    return agreeable_values(tensor, device) * (16 if "o_proj" in tensor.name else 1)
+
+
+def acceptances(server, decode, salt):
+    """A drafter without its cache is only slower. In fp32, a request that runs alone always drafts alike."""
+    totals = [accepted_drafts(decode)]
+    for prompt in random_prompts([5] * 6, TOKENIZER_SIZE, seed=3):
+        trace(server, [prompt], 7, echo=False, cache_salt=salt)
+        totals.append(accepted_drafts(decode))
+    return [total - totals[0] for total in totals]
+
+
+# For a token: the target's layers, and the drafter's.
+CACHED_VALUES = {
+    "eagle3_speculators": 2 * 576 + 2 * 2 * 128,
+    "mtp_qwen3_next": 2 * 2 * 256 + 2 * 2 * 256,
+    "mtp_qwen3_5": 2 * 2 * 256 + 2 * 2 * 256,
+    "dflash": 2 * (2 * 2 * 256) + 2 * (2 * 2 * 128),
+    "scout": 4 * (2 * 2 * 128),
+}
+
+
 # Between them: both delta rules, latents, KV heads and key heads that are split and repeated, pages of different
 # lengths, attention chunks, and both kinds of drafter.
 @pytest.mark.mpi
@@ -332,6 +361,8 @@ def test_between_layouts(tiny_checkpoint, tmp_path, monkeypatch, name, precision
     monkeypatch.setenv("HEADRACE_SHARE_GPUS", "1")
     if name in DRAFTERS:
         folder, config = write_pair(tmp_path, name, agreeable=True)
+        if "model" in config:
+            write_drafter(Path(config["model"]), DRAFTERS[name], attentive_values)
         config, sampling = config | {"prompt_lookup_min": 1000}, {}
     else:
         folder, config, sampling = tiny_checkpoint(name), {"method": "suffix"}, REPEATING
@@ -352,14 +383,11 @@ def test_between_layouts(tiny_checkpoint, tmp_path, monkeypatch, name, precision
         traces = trace(Proxy(prefill, decode), prompts, 10, echo=False, **sampling)
         assert (computed_tokens(decode) - before, failures(decode)) == (len(prompts), 0)
         assert accepted_drafts(decode) > 5
+        shorter, longer = (travelled_bytes(prefill, decode, length) for length in (7, 8))
+        assert longer - shorter == CACHED_VALUES[name] * (4 if precision == "fp32" else 2)
 
-        # A drafter without its cache would only be slower. For a request alone, fp32 settles each of its drafts.
-        if name in DRAFTERS and precision == "fp32":
-            counts = [accepted_drafts(decode)]
-            for server, salt in (decode, "computed"), (Proxy(prefill, decode), "imported"):
-                trace(server, [prompts[6]], 40, echo=False, cache_salt=salt)
-                counts.append(accepted_drafts(decode))
-            assert counts[2] - counts[1] == counts[1] - counts[0] > 0
+        if (name, precision) == ("eagle3_speculators", "fp32"):
+            assert acceptances(Proxy(prefill, decode), decode, "imported") == acceptances(decode, decode, "computed")
         wait_until_released(prefill, decode)
     title = f"{name} {prefill_layout} to {decode_layout}"
     assert not disagreements(Oracle(folder, "cpu"), precision, {"imported": traces}, title)
