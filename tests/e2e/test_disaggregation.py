@@ -418,12 +418,20 @@ def test_a_lost_peer_means_a_recomputed_answer(model, alone):
         subprocess.run(["tc", "-n", far.name, "qdisc", "add", "dev", LINK, "root", *shaping], check=True)
         idle_descriptors = descriptors(decode)
 
-        def leased(prompt):
+        def leased(prompt, **body):
             with far.entered():
-                return lease(prefill, prompt=prompt)
+                return lease(prefill, prompt=prompt, **body)
+
+        def imports():
+            """The first request may still meet a connection that was begun while the link was cut."""
+            salt = {"cache_salt": f"after {failures(decode)} failures"}
+            reply = decode.complete(short[1], **SCORED, **salt, kv_transfer_params=leased(short[1], **salt))
+            assert reply["choices"] == expected[3]
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"] == len(short[1]) - 1
 
         def interrupted(prompt, accident):
-            params, received = leased(prompt), decode.metric("vllm:kv_transfer_bytes_total")
+            failed, received = failures(decode), decode.metric("vllm:kv_transfer_bytes_total")
+            params = leased(prompt)
             with ThreadPoolExecutor() as pool:
                 answer = pool.submit(choices, decode, prompt, kv_transfer_params=params)
                 wait_until(lambda: decode.metric("vllm:kv_transfer_bytes_total") > received)
@@ -432,6 +440,7 @@ def test_a_lost_peer_means_a_recomputed_answer(model, alone):
                 accident()
             wait_until_released(decode)
             wait_until(lambda: descriptors(decode) <= idle_descriptors + 3)  # The test's own connections.
+            assert failures(decode) == failed + 1
             return answer.result()
 
         with near.entered():
@@ -441,8 +450,6 @@ def test_a_lost_peer_means_a_recomputed_answer(model, alone):
                 wait_until_released(prefill)
 
             ip("-n", far.name, "address", "add", f"{far.address}/24", "dev", LINK)
-            assert choices(decode, short[1], kv_transfer_params=leased(short[1])) == expected[3]
-            assert failures(decode) == 1
+            wait_until(imports)
 
             assert interrupted(prompts[1], prefill.process.kill) == expected[1]
-            assert failures(decode) == 2
