@@ -108,9 +108,10 @@ def test_nccl_keeps_to_loopback_and_a_lost_rank_ends_the_server(tiny_checkpoint,
     """With one row and no drafts or cache, every request rounds alike."""
     flags = ["--max-model-len", 64, "--max-num-seqs", 1, "-sc.method", "none", "--no-enable-prefix-caching", "-tp", 2]
     with Server(tiny_checkpoint("llama"), "--device", "cuda", *flags, env=job.env) as server, job.leaving_nothing():
-        assert set(open_addresses(job)) <= {"0100007F", "00000000000000000000000001000000"}
+        addresses = set(open_addresses(job))
         error_after(lambda: os.kill(job.rank(1), signal.SIGKILL), server)
         assert server.process.wait(20) == 1
+    assert addresses - {"00000000000000000000000001000000"} == {"0100007F"}
 
 
 def test_more_ranks_than_gpus_are_refused(tiny_checkpoint):
