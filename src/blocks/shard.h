@@ -7,10 +7,10 @@
 //
 //   any block    Its output is a partial sum, which is summed over the group before it joins the stream.
 //   Experts      The shared expert is split over the group, and sees the group's tokens. With `spans_groups`, the
-//   routed
-//                ones are spread over all ranks: the peers gather their tokens, each rank runs what it holds on all of
-//                them, and a reduce-scatter over the peers returns each group's part of m. With a latent, the group
-//                sums m before its norm, and the shared expert's output in the same collective; latent.up is whole.
+//                routed ones are spread over all ranks: the peers gather their tokens, each rank runs what it holds on
+//                all of them, and a reduce-scatter over the peers returns each group's part of m. With a latent, the
+//                group sums m before its norm, and the shared expert's output in the same collective; latent.up is
+//                whole.
 //   Logits       A member has head.rows consecutive rows of the head. The group gathers the logits and drops those from
 //                head.whole_rows() on, and each member draws the same token by itself.
 //

@@ -1,7 +1,10 @@
 """Several CPU ranks answer as one does. What happens when one is lost is tested in test_lost_ranks.py."""
 
+import itertools
 import json
+import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ from agreement import disagreements, random_prompts, serve, trace
 from api import COMPLETIONS, FLAGS, PROMPT, refusal, wait_until_idle
 from checkpoints import SPECIAL_TOKENS, write_model
 from configs import TINY, TOKENIZER_SIZE, kimi_linear_config
+from disaggregation import Proxy, failures, offered_at, role, wait_until_released
 from drafters import DRAFTERS, write_pair
 from oracle import Oracle
 
@@ -115,6 +119,44 @@ def test_every_group_follows_its_own_constraints(tiny_checkpoint, groups):
     request["structured_outputs"] = {"regex": "(mill|race| )+[0-9]{3}"}
     with Server(tiny_checkpoint("kimi_linear"), *FLAGS) as server:
         assert groups.complete(**request)["choices"] == server.complete(**request)["choices"]
+
+
+def mixed_requests(count):
+    generator = random.Random(1)
+    stems = plain_prompts([150] * 3, seed=5)
+    features = [
+        {"structured_outputs": {"regex": "(mill|race| )+[0-9]{3}"}},
+        {"logit_bias": {"3": 12, "4": 10}, "ignore_eos": True},
+        {"echo": True, "logprobs": 2},
+        {"cache_salt": "tenant"},
+        {"priority": -1},
+        {"n": 3},
+    ]
+    for seed in range(count):
+        request = {"prompt": generator.choice(stems)[: generator.randint(1, 150)], "max_tokens": 30, "seed": seed}
+        for feature in [features[seed % 2], *generator.sample(features[2:], 2)]:
+            request |= feature
+        yield request | {"temperature": 1, "return_token_ids": True}
+
+
+@pytest.mark.ucx
+def test_features_combine_in_crowded_groups_that_import(tiny_checkpoint):
+    """Groups differ in their masks, drafts, copies and transfers, and an arena holds two long sequences."""
+
+    def tokens(server, request):
+        return [choice["token_ids"] for choice in server.complete(**request)["choices"]]
+
+    model, requests = tiny_checkpoint("kimi_linear"), list(mixed_requests(18))
+    small = *LIMITS, "--num-gpu-blocks-override", 16, "--kv-offloading-size", 0.05
+    small += "-sc", json.dumps({"method": "suffix", "enable_adaptive_verification": False})
+    with Server(model, *FLAGS, *role("kv_producer")) as prefill, ThreadPoolExecutor(9) as pool:
+        consumer = role("kv_consumer", peers=[offered_at(prefill)])
+        with Server(model, *FLAGS, *small, "-tp", 2, "-dp", 2, *consumer, env={"HEADRACE_POISON": "nan"}) as decode:
+            proxy = Proxy(prefill, decode)
+            answers = list(pool.map(tokens, itertools.cycle([decode, proxy, proxy]), requests))
+            assert decode.metric("vllm:external_prefix_cache_hits_total") > failures(decode) == 0
+            wait_until_released(prefill, decode)
+        assert answers == list(pool.map(tokens, itertools.repeat(prefill), requests))
 
 
 @pytest.mark.parametrize(("tensor", "data", "streams"), [(2, 2, 4), (1, 2, 1)])
