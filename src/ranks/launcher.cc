@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <sched.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -89,29 +88,6 @@ std::vector<std::string> mpirun_command(int ranks, int preloaded) {
   return command;
 }
 
-// In a session of its own, mpirun does not get the terminal's Ctrl-C.
-pid_t spawn(std::vector<std::string> command, int socket) {
-  std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
-  for (std::string& argument : command) arguments.push_back(argument.data());
-  arguments.push_back(nullptr);
-
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, socket, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, socket, STDOUT_FILENO);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments[0], &files, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0) throw SetupError(fmt::format("mpirun does not start: {}", std::generic_category().message(error)));
-  return child;
-}
-
 // Gives nothing if nothing comes in time, and no text once mpirun has ended.
 std::optional<std::string> read_some(int socket, int milliseconds) {
   pollfd request{.fd = socket, .events = POLLIN, .revents = 0};
@@ -146,13 +122,14 @@ Launcher::Launcher(int ranks) {
   if (is_under_mpirun()) forget_job();
   for (const auto& [name, value] : kSettings) ::setenv(name, value, 0);
   const int loopback = ::open(installed_file("lib/libheadrace_loopback.so").c_str(), O_RDONLY | O_CLOEXEC);
-  std::array<int, 2> ends{};
-  if (loopback < 0 || ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+  if (loopback < 0) {
     throw std::system_error(errno, std::generic_category(), "cannot start the ranks with libheadrace_loopback.so");
   }
-  socket_ = ends[0];
-  mpirun_ = spawn(mpirun_command(ranks, loopback), ends[1]);
-  ::close(ends[1]);
+  try {
+    mpirun_ = spawn(mpirun_command(ranks, loopback));
+  } catch (const std::system_error& error) {
+    throw SetupError(fmt::format("mpirun does not start: {}", error.what()));
+  }
   try {
     take_place();
   } catch (const SetupError&) {
@@ -164,7 +141,7 @@ Launcher::Launcher(int ranks) {
 void Launcher::take_place() const {
   std::string entries;
   while (!entries.ends_with(std::string_view("\0\0", 2))) {
-    const std::string text = read_some(socket_, kPatienceMilliseconds).value_or("");
+    const std::string text = read_some(mpirun_.socket, kPatienceMilliseconds).value_or("");
     if (text.empty()) throw SetupError("The ranks did not start. That takes Open MPI's mpirun, from openmpi-bin.");
     entries += text;
   }
@@ -176,21 +153,21 @@ void Launcher::take_place() const {
 }
 
 std::optional<std::string> Launcher::find_loss() const {
-  const std::optional<std::string> text = read_some(socket_, 0);
+  const std::optional<std::string> text = read_some(mpirun_.socket, 0);
   if (!text) return std::nullopt;
   return text->empty() ? "The ranks have ended with their mpirun" : text->substr(0, text->find_first_of("\r\n"));
 }
 
-void Launcher::release() const { ::send(socket_, "\n", 1, MSG_NOSIGNAL); }
+void Launcher::release() const { ::send(mpirun_.socket, "\n", 1, MSG_NOSIGNAL); }
 
 void Launcher::end() {
-  if (socket_ < 0) return;
-  ::shutdown(socket_, SHUT_WR);
-  while (!read_some(socket_, kPatienceMilliseconds).value_or("").empty()) {
+  if (mpirun_.socket < 0) return;
+  ::shutdown(mpirun_.socket, SHUT_WR);
+  while (!read_some(mpirun_.socket, kPatienceMilliseconds).value_or("").empty()) {
   }
-  ::kill(mpirun_, SIGKILL);
-  TEMP_FAILURE_RETRY(::waitpid(mpirun_, nullptr, 0));
-  ::close(std::exchange(socket_, -1));
+  ::kill(mpirun_.pid, SIGKILL);
+  TEMP_FAILURE_RETRY(::waitpid(mpirun_.pid, nullptr, 0));
+  ::close(std::exchange(mpirun_.socket, -1));
 }
 
 }  // namespace headrace::ranks

@@ -1,10 +1,10 @@
 // How ranks come to run: under mpirun or srun, or started by the leader.
 #pragma once
 
-#include <sys/types.h>
-
 #include <optional>
 #include <string>
+
+#include "core/spawn.h"
 
 namespace headrace::ranks {
 
@@ -51,8 +51,7 @@ class Launcher {
  private:
   void take_place() const;
 
-  int socket_ = -1;  // mpirun's input and output.
-  pid_t mpirun_ = 0;
+  Child mpirun_;
 };
 
 }  // namespace headrace::ranks

@@ -1,7 +1,6 @@
 #include "text/worker_process.h"
 
 #include <poll.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -9,51 +8,21 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <system_error>
+#include <utility>
+
+#include "core/spawn.h"
 
 namespace headrace {
 namespace {
 
 constexpr std::chrono::milliseconds kPatience{100};  // About as long as a worker takes to start.
 
-// Returns 0 or the error's number.
-int spawn(std::vector<std::string>& command, int socket, pid_t& pid) {
-  std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
-  for (std::string& argument : command) arguments.push_back(argument.data());
-  arguments.push_back(nullptr);
-
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, socket, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, socket, STDOUT_FILENO);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);  // It must not keep a client's socket open.
-
-  // In a group of its own, the child does not get the terminal's Ctrl-C; it ends when its input does.
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-
-  const int error = posix_spawnp(&pid, arguments[0], &files, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  return error;
-}
-
 }  // namespace
 
 WorkerProcess::WorkerProcess(std::vector<std::string> command) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw std::system_error(errno, std::generic_category());
-  }
-  socket_ = ends[0];
-  const int error = spawn(command, ends[1], pid_);
-  ::close(ends[1]);
-  if (error != 0) {
-    ::close(socket_);
-    throw std::system_error(error, std::generic_category());
-  }
+  const Child child = spawn(std::move(command));
+  pid_ = child.pid;
+  socket_ = child.socket;
 }
 
 WorkerProcess::~WorkerProcess() {
