@@ -4,6 +4,7 @@ A clean result is remembered under a hash of the tool, its settings, the compile
 and of the project's headers that it includes. The hash leaves out where the project is, so checkouts share results.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CLANG_TIDY = "clang-tidy-19"
+CLANG_TIDY = "clang-tidy-22"
 
 
 def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
@@ -22,11 +23,20 @@ def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
     toolkit = Path(nvcc_command[0]).parents[1]
     words = shlex.split(re.sub(r"-isystem[= ]", "-isystem", shlex.join(nvcc_command)))
     return [
-        "clang++-19",
+        "clang++-22",
         *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"),
         *(f"-isystem{toolkit}/include/cccl", "-isystem.ci/include"),
         *(word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))),
     ]
+
+
+@functools.cache
+def standard_library(compiler: str) -> list[str]:
+    """Flags for GCC's own libstdc++, which Clang would not find outside /usr. CUDA files keep to the system's."""
+    if compiler.startswith("clang"):
+        return []
+    libgcc = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True)
+    return [f"--gcc-install-dir={Path(libgcc).parent.resolve()}"]
 
 
 def compile_commands(build: Path) -> dict[str, list[str]]:
@@ -57,8 +67,7 @@ def is_clean(file: str, command: list[str] | None, tool: bytes, cache: Path) -> 
     record = cache / fingerprint(file, command, tool)
     if record.exists():
         return True
-    # Clang blames std::stable_sort's callers for a deprecated call inside libstdc++ 12. The compiler reports real ones.
-    flags = [*command[1:], "-Wno-deprecated-declarations"]
+    flags = [*command[1:], *standard_library(command[0])]
     result = subprocess.run([CLANG_TIDY, "--quiet", file, "--", *flags], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)

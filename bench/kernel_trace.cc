@@ -65,7 +65,7 @@ std::string short_name(const char* mangled) {
 std::map<std::pair<int64_t, int64_t>, StepKind> sort_into_steps(const std::vector<Launch>& launches) {
   const char* const named = std::getenv("KERNEL_TRACE_START");
   const auto starts_step = [start = named != nullptr ? named : "resolve_kernel"](const Launch& launch) {
-    return std::string_view(launch.name).find(start) != std::string_view::npos;
+    return std::string_view(launch.name).contains(start);
   };
   std::map<std::pair<int64_t, int64_t>, StepKind> kinds;
   for (auto first = std::ranges::find_if(launches, starts_step); first != launches.end();) {

@@ -1,7 +1,7 @@
 # Third-party libraries. Unless HEADRACE_DEPENDENCIES names a prefix that has them, the packages in deps/conda.lock
-# and deps/yaml.lock are installed into the user's cache, once for each version of their lock.
+# are installed into the user's cache, once for each version of the lock.
 
-set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock and yaml.lock")
+set(HEADRACE_DEPENDENCIES "" CACHE PATH "A prefix that already holds the libraries of deps/conda.lock")
 find_program(Python_EXECUTABLE python3 DOC "A Python with pip, and with py-rattler if there is no micromamba")
 
 # Sets `result` to the folder NAME-<digest of the lock> in the cache, which the function `install`, given the lock and
@@ -57,13 +57,12 @@ endfunction()
 set(prefix "${HEADRACE_DEPENDENCIES}")
 if(NOT prefix)
   install_once(deps deps/conda.lock install_conda_packages prefix)
-  install_once(yaml deps/yaml.lock install_conda_packages yaml_prefix)
 endif()
-list(PREPEND CMAKE_PREFIX_PATH "${prefix}" ${yaml_prefix})
+list(PREPEND CMAKE_PREFIX_PATH "${prefix}")
 
 # Locations that CMake remembers from another version of the lock would win over the new prefix.
 if(NOT prefix STREQUAL HEADRACE_LAST_PREFIX)
-  foreach(package CLI11 GTest fmt hwy nlohmann_json pcre2 utf8proc)
+  foreach(package CLI11 GTest fmt hwy nlohmann_json pcre2 spdlog utf8proc yaml-cpp)
     unset(${package}_DIR CACHE)
   endforeach()
   set(HEADRACE_LAST_PREFIX "${prefix}" CACHE INTERNAL "")
@@ -75,24 +74,19 @@ find_package(fmt CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(pcre2 CONFIG REQUIRED COMPONENTS 8BIT)
+find_package(spdlog CONFIG REQUIRED)
 find_package(utf8proc CONFIG REQUIRED)
-unset(yaml-cpp_DIR CACHE)
 find_package(yaml-cpp CONFIG REQUIRED)
 # Its package file would ask for zlib and libcurl, which the core library does not use.
 include("${prefix}/lib/cmake/prometheus-cpp/prometheus-cpp-targets.cmake")
 bundle_libraries(TARGETS fmt::fmt hwy::hwy OPTIONS COMPONENT library)
-bundle_libraries(TARGETS pcre2::pcre2-8-shared prometheus-cpp::core utf8proc::utf8proc yaml-cpp::yaml-cpp)
+bundle_libraries(TARGETS pcre2::pcre2-8-shared prometheus-cpp::core spdlog::spdlog utf8proc::utf8proc yaml-cpp::yaml-cpp)
 
 # Only the headers of these two are used: the system's libcurl is opened at run time.
 foreach(target Boost::headers CURL::headers)
   add_library(${target} INTERFACE IMPORTED)
   target_include_directories(${target} INTERFACE "${prefix}/include")
 endforeach()
-
-add_library(spdlog STATIC EXCLUDE_FROM_ALL deps/spdlog.cc)
-add_library(spdlog::spdlog ALIAS spdlog)
-target_compile_definitions(spdlog PUBLIC SPDLOG_COMPILED_LIB SPDLOG_FMT_EXTERNAL)
-target_link_libraries(spdlog PUBLIC fmt::fmt Threads::Threads)
 
 if(HEADRACE_TESTS)
   find_package(GTest CONFIG REQUIRED)

@@ -35,8 +35,6 @@ correct("// Handling {n,}" [[if (!has_upper_bound) {
     copies.push_back(child.Star());
     return ResultOk(FSMWithStartEnd::Concat(copies));
   }]])
-# A long repetition became a rule of its own, which could leave a string of JSON.
-correct("auto build_result = Build(regex, builder, rule_hint);" "auto build_result = Build(regex, nullptr, rule_hint);")
 # A class matched surrogates and overlong sequences, which are not UTF-8.
 correct([[if (high > kMax1ByteUnicode) {
       uint32_t multi_byte_low = std::max<uint32_t>(low, kMax1ByteUnicode + 1);]]

@@ -13,14 +13,14 @@ set_up_python() {
     cmp -s "$lock" "$venv/installed.lock" && exit
     echo "Installing deps/$1.lock into $venv"
     python3 -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet uv==0.14.0
+    "$venv/bin/python" -m pip install --quiet uv==0.14.1
     "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --requirement "$lock"
     cp "$lock" "$venv/installed.lock"
   ) >&2 9>"$venv.lock"
 
   # The environment's CMake and Ninja serve where the system's are missing or too old.
   PATH=$PATH:$venv/bin
-  if ! { echo "cmake version 3.25" && cmake --version | sed -n 1p; } | sort --version-sort --check=quiet; then
+  if ! { echo "cmake version 4.4" && cmake --version | sed -n 1p; } | sort --version-sort --check=quiet; then
     PATH=$venv/bin:$PATH
   fi
 }

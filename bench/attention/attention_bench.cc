@@ -78,7 +78,7 @@ void measure(std::string_view name, const Mixer& mixer, Phase phase, const Case&
 void measure_all(std::string_view filter, std::string_view mixer_name, const Mixer& mixer) {
   const auto measure_cases = [&](std::string_view kind, Phase phase, std::initializer_list<Case> cases) {
     const std::string name = fmt::format("{} {}", mixer_name, kind);
-    if (name.find(filter) == std::string::npos) return;
+    if (!name.contains(filter)) return;
     for (const Case& one : cases) measure(name, mixer, phase, one);
   };
   measure_cases("decode", Phase::kDecode,

@@ -49,7 +49,7 @@ int64_t bytes_saved_by_fp8(const Model& model) {
     const WeightList exact = exact_matrices(block);
     for (const Weight* weight : weights_of(block)) {
       const bool is_quantized = is_packed(*weight) || std::holds_alternative<PackedValues>(weight->values);
-      if (weight->rows == 1 || is_quantized || std::ranges::count(exact, weight) > 0) continue;
+      if (weight->rows == 1 || is_quantized || std::ranges::contains(exact, weight)) continue;
       saved +=
           resident_bytes(*weight) - code_bytes(kFp8, weight->size()) - scale_bytes(kFp8, weight->rows, weight->cols);
     }
@@ -190,10 +190,9 @@ std::vector<Page> fresh_pages(Step step, const CacheLayout& layout) {
       const int offset = layout.chunks->offset_of(row.position);
       add_started(row.chunk_pages, offset, offset + row.token_count(), layout.chunks->page_tokens);
     }
-    for (const Snapshot& snapshot : row.snapshots)
-      fresh.insert(fresh.end(), snapshot.state.begin(), snapshot.state.end());
+    for (const Snapshot& snapshot : row.snapshots) fresh.append_range(snapshot.state);
     for (const Page page : row.write_state) {
-      if (std::ranges::find(row.read_state, page) == row.read_state.end()) fresh.push_back(page);
+      if (!std::ranges::contains(row.read_state, page)) fresh.push_back(page);
     }
   }
   return fresh;

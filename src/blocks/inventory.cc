@@ -6,7 +6,7 @@
 namespace headrace {
 namespace {
 
-void append(WeightList& list, const WeightList& more) { list.insert(list.end(), more.begin(), more.end()); }
+void append(WeightList& list, const WeightList& more) { list.append_range(more); }
 
 WeightList list_weights(const Weight& weight) { return {&weight}; }
 WeightList list_weights(const DeltaRule::LowRank& pair) { return {&pair.down, &pair.up}; }

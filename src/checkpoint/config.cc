@@ -130,7 +130,7 @@ double Config::positive(std::string_view key, std::optional<double> fallback) co
 std::string Config::choice(std::string_view key, std::initializer_list<std::string_view> words,
                            std::optional<std::string_view> fallback) const {
   std::string word = fallback && !has(key) ? std::string(*fallback) : get<std::string>(key);
-  if (std::ranges::count(words, word) == 0) {
+  if (!std::ranges::contains(words, word)) {
     refuse(key, fmt::format("but Headrace supports only {:?}", fmt::join(words, ", ")));
   }
   return word;

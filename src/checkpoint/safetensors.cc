@@ -84,7 +84,7 @@ StoredTensor parse_tensor(const fs::path& path, const std::string& name, const S
 // A test of the name alone. Links may lead anywhere, as those of the Hugging Face cache do.
 bool stays_inside(const std::string& name) {
   const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+  return !name.empty() && !name.contains('\0') && path.is_relative() &&
          std::ranges::none_of(path, [](const fs::path& part) { return part == ".."; });
 }
 

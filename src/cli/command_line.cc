@@ -151,7 +151,7 @@ void CommandLine::add_key(const std::string& flag, std::string_view key, const s
 std::string CommandLine::explain(std::string_view message) const {
   std::string text(message);
   for (const auto& [flag, spelling] : spellings_) {
-    if (message.find(flag) != std::string_view::npos) text += fmt::format(" ({} was given as {})", flag, spelling);
+    if (message.contains(flag)) text += fmt::format(" ({} was given as {})", flag, spelling);
   }
   return text;
 }

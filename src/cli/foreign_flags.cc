@@ -161,7 +161,7 @@ void add_foreign_flags(Flags& flags) {
   }
   for (const Missing& missing : kMissingValues) {
     flags.value(missing.flag, "", "", [&missing](const std::string& value) {
-      if (!value.empty() && std::ranges::count(missing.harmless, value) > 0) return;
+      if (!value.empty() && std::ranges::contains(missing.harmless, value)) return;
       const std::string shown = missing.harmless.front().empty() ? "" : " " + value;  // Others may be secret.
       throw UsageError(fmt::format("{}{} is not supported: {}", missing.flag, shown, missing.reason));
     });

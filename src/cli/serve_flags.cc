@@ -35,7 +35,7 @@ void add_key_flag(Flags& flags, std::vector<std::string>& keys) {
   flags.values("--api-key", "KEY", "Keys of which a request must have one (VLLM_API_KEY)",
                [&keys](const std::vector<std::string>& given) {
                  // Most likely a script's variable is not set, and the server must not be left open for that.
-                 if (std::ranges::count(given, "") > 0) throw UsageError("--api-key must not be empty");
+                 if (std::ranges::contains(given, "")) throw UsageError("--api-key must not be empty");
                  keys = given;
                });
 }

@@ -144,7 +144,7 @@ std::vector<Progress> Pipeline::collect_step() {
 
 bool Pipeline::stops_lane(const RowResult& row) const {
   const std::vector<Token>& stop_tokens = open_.at(row.sequence).sampling.stop_tokens;
-  return !row.drawn.empty() && std::ranges::count(stop_tokens, row.drawn.back().token) > 0;
+  return !row.drawn.empty() && std::ranges::contains(stop_tokens, row.drawn.back().token);
 }
 
 std::optional<Progress> Pipeline::take(RowResult& row) {

@@ -216,8 +216,7 @@ class CallWriter {
 
   static bool spells_reserved(const Json& constant, std::string_view reserved_starts) {
     const auto& text = constant.get_ref<const std::string&>();
-    return (reserved_starts.find(text[0]) != std::string::npos && !as_json_literal(text).empty()) ||
-           text.find("</parameter>") != std::string::npos;
+    return (reserved_starts.contains(text[0]) && !as_json_literal(text).empty()) || text.contains("</parameter>");
   }
 
   // Only a `<` surely ends a value, so characters that are counted cannot be one. The newline before it is no part of

@@ -38,7 +38,7 @@ class Matcher final : public Constraint {
     const StringMeter meter = meter_;
     int taken = 0;
     for (const Token draft : drafts) {
-      if (!allows(wide_mask_, draft) || std::ranges::count(info_.GetStopTokenIds(), draft) > 0) break;
+      if (!allows(wide_mask_, draft) || std::ranges::contains(info_.GetStopTokenIds(), draft)) break;
       advance(draft);
       ++taken;
       masks = masks.subspan(words);

@@ -54,7 +54,7 @@ void ReplyGrammar::set_choice(std::span<const std::string_view> choices) {
 void ReplyGrammar::set_regex(std::string_view pattern) { set_foreign({std::string(pattern), Notation::kRegex}); }
 
 void ReplyGrammar::set_grammar(std::string_view ebnf_or_lark) {
-  const bool is_ebnf = ebnf_or_lark.find("::=") != std::string_view::npos;
+  const bool is_ebnf = ebnf_or_lark.contains("::=");
   set_foreign({std::string(ebnf_or_lark), is_ebnf ? Notation::kEbnf : Notation::kLark});
 }
 

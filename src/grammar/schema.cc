@@ -22,7 +22,7 @@ constexpr int kDeepestReference = 64;
 using Ways = std::vector<Schemas>;
 
 void add_once(Schemas& schemas, const Json* schema) {
-  if (std::ranges::find(schemas, schema) == schemas.end()) schemas.push_back(schema);
+  if (!std::ranges::contains(schemas, schema)) schemas.push_back(schema);
 }
 
 // Makes a shape for each set of schemas that some value has to satisfy at once. There are only so many sets, so a
@@ -95,7 +95,7 @@ class ShapeMaker {
       budget_.spend(1 + before.size());
       const Ways of_branch = follow(schema, before, depth);
       if (only_one && strictness_ == Strictness::kRefuse) add_overlaps(ways, of_branch);
-      ways.insert(ways.end(), of_branch.begin(), of_branch.end());
+      ways.append_range(of_branch);
     }
     return ways;
   }

@@ -14,6 +14,8 @@
 namespace headrace {
 namespace {
 
+using namespace std::string_view_literals;
+
 constexpr size_t kMostBytes = size_t{64} << 10;
 constexpr int kDeepestGroup = 64;
 constexpr size_t kBeyondAnyReply = size_t{1} << 30;
@@ -25,8 +27,6 @@ constexpr auto kUnwritable =
     std::to_array<std::string_view>({"", "\"", "\n", "\r", "\t", R"(\")", R"(\\)", R"(\n)", R"(\r)", R"(\t)"});
 
 size_t capped(size_t count) { return std::min(count, kBeyondAnyReply); }
-
-bool is_in(std::string_view bytes, char byte) { return bytes.find(byte) != std::string_view::npos; }
 
 std::optional<size_t> count_in(std::string_view digits) {
   uint32_t count = 0;
@@ -65,7 +65,7 @@ bool StringPattern::narrow(Count characters) {
 // Anchors can stand only at the ends of the outermost alternatives. Without one, any text may stand there.
 std::vector<StringPattern::Sequence> StringPattern::read_alternatives(int depth) {
   const Piece any_text{.atom = ".", .times = {}};
-  const auto ends_alternative = [this] { return unread_.empty() || is_in("|)", unread_.front()); };
+  const auto ends_alternative = [this] { return unread_.empty() || "|)"sv.contains(unread_.front()); };
   std::vector<Sequence> alternatives;
   do {
     Sequence sequence;
@@ -74,7 +74,7 @@ std::vector<StringPattern::Sequence> StringPattern::read_alternatives(int depth)
     while (!ends_alternative() && !(depth == 0 && (unread_ == "$" || unread_.starts_with("$|")))) {
       Piece piece = read_atom(depth);
       piece.times = read_times();
-      if (std::ranges::count(kUnwritable, piece.atom) == 0) {
+      if (!std::ranges::contains(kUnwritable, piece.atom)) {
         sequence.push_back(std::move(piece));
       } else if (piece.times.least > 0) {
         can_be_written = false;
@@ -89,9 +89,9 @@ std::vector<StringPattern::Sequence> StringPattern::read_alternatives(int depth)
 StringPattern::Piece StringPattern::read_atom(int depth) {
   if (skip("(")) return read_group(depth + 1);
   if (skip("[")) return {read_class()};
-  if (is_in("{}]", unread_.front())) return {fmt::format("\\{}", take(1))};
-  if (is_in("^$", unread_.front())) stop_at("an anchor that is not at an end");
-  if (!unread_.empty() && is_in("*+?", unread_.front())) stop_at(kBadSyntax);
+  if ("{}]"sv.contains(unread_.front())) return {fmt::format("\\{}", take(1))};
+  if ("^$"sv.contains(unread_.front())) stop_at("an anchor that is not at an end");
+  if (!unread_.empty() && "*+?"sv.contains(unread_.front())) stop_at(kBadSyntax);
   return {read_character()};
 }
 
@@ -122,7 +122,7 @@ std::string StringPattern::read_character() {
     return {};
   }
   const char kind = unread_[1];
-  if (std::isalnum(static_cast<unsigned char>(kind)) != 0 && !is_in("0dDfnrsStuvwWx", kind)) {
+  if (std::isalnum(static_cast<unsigned char>(kind)) != 0 && !"0dDfnrsStuvwWx"sv.contains(kind)) {
     stop_at(R"(a backreference, or an escape such as \b or \p)");
     return {};
   }

@@ -91,7 +91,7 @@ std::vector<Token> head_tokens(Checkpoint* checkpoint, int rows, int vocabulary_
 
 bool DrafterConfig::is_named(std::string_view part) const {
   const auto names = top.find<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
-  return std::ranges::any_of(names, [&](const std::string& name) { return name.find(part) != std::string::npos; });
+  return std::ranges::any_of(names, [&](const std::string& name) { return name.contains(part); });
 }
 
 int count_head_rows(const DrafterConfig& config, const Model& target) {

@@ -41,7 +41,7 @@ bool has_delta_rule(const Config& config, int layer) {
     return is_first_kind(config, "layer_types", layer, "linear_attention", "full_attention");
   const Config linear = config.section("linear_attn_config");
   const auto lists = [&](std::string_view key) {  // These lists count from 1.
-    return std::ranges::count(linear.get<std::vector<int>>(key), layer + 1) > 0;
+    return std::ranges::contains(linear.get<std::vector<int>>(key), layer + 1);
   };
   if (lists("kda_layers") == lists("full_attn_layers")) {
     linear.refuse("kda_layers", fmt::format("but exactly one of it and full_attn_layers must hold {}", layer + 1));

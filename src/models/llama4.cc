@@ -70,7 +70,7 @@ Experts experts(const Config& config, const WeightSource& layer) {
 }
 
 bool has_experts(const Config& config, int layer) {
-  if (const auto list = config.find<std::vector<int>>("moe_layers")) return std::ranges::count(*list, layer) > 0;
+  if (const auto list = config.find<std::vector<int>>("moe_layers")) return std::ranges::contains(*list, layer);
   return (layer + 1) % config.integer("interleave_moe_layer_step", 1, kMaxLayers, 1) == 0;
 }
 

@@ -109,7 +109,7 @@ std::vector<Token> read_end_tokens(std::initializer_list<Config> configs, int vo
   std::vector<Token> tokens;
   for (const Config& config : configs) {
     for (const Token token : config.find<std::vector<int>>("eos_token_id").value_or(std::vector<int>())) {
-      if (token >= 0 && token < vocabulary_size && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+      if (token >= 0 && token < vocabulary_size && !std::ranges::contains(tokens, token)) tokens.push_back(token);
     }
   }
   return tokens;
@@ -210,7 +210,7 @@ GenerationDefaults load_generation_defaults(const std::optional<std::filesystem:
   constexpr float kGenerous = 1000;
   const Config own = Config().merged(overrides, "--override-generation-config");
   for (const std::string& key : own.keys()) {
-    if (std::ranges::count(kGenerationKeys, key) == 0) own.refuse(key, "but that setting is not supported");
+    if (!std::ranges::contains(kGenerationKeys, key)) own.refuse(key, "but that setting is not supported");
   }
   const Config config =
       (folder ? read_generation_config(*folder) : Config()).merged(overrides, "--override-generation-config");

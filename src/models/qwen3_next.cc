@@ -98,7 +98,7 @@ bool has_delta_rule(const Config& config, int layer) {
 
 bool has_experts(const Config& config, int layer) {
   const auto dense_layers = config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
-  return config.integer("num_experts", 0, kMaxExperts, 0) > 0 && std::ranges::count(dense_layers, layer) == 0 &&
+  return config.integer("num_experts", 0, kMaxExperts, 0) > 0 && !std::ranges::contains(dense_layers, layer) &&
          (layer + 1) % config.integer("decoder_sparse_step", 1, kMaxLayers, 1) == 0;
 }
 

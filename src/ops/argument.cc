@@ -48,7 +48,7 @@ const Argument& Argument::beside_pool(int device) const {
 }
 
 const Argument& Argument::of_type(std::initializer_list<Type> types) const {
-  if (std::ranges::find(types, tensor_.type) == types.end()) {
+  if (!std::ranges::contains(types, tensor_.type)) {
     refuse(fmt::format("expected {}, got {}", fmt::join(std::views::transform(types, name_of), " or "),
                        name_of(tensor_.type)));
   }

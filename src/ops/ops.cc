@@ -73,7 +73,7 @@ int64_t ring_bytes(int64_t value_heads) { return value_heads * int64_t{sizeof(de
 std::vector<std::byte> new_ring(int64_t value_heads) {
   const auto head = std::as_bytes(std::span(&neutral_ring(), 1));
   std::vector<std::byte> bytes;
-  for (int64_t i = 0; i < value_heads; ++i) bytes.insert(bytes.end(), head.begin(), head.end());
+  for (int64_t i = 0; i < value_heads; ++i) bytes.append_range(head);
   return bytes;
 }
 

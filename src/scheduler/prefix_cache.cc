@@ -17,7 +17,7 @@ std::vector<Token> key_of(std::string_view salt) { return {salt.begin(), salt.en
 std::vector<ScoredToken> scores_of(const Match& match, int top_logprobs) {
   std::vector<ScoredToken> scores;
   for (const PrefixNode* node : match.nodes) {
-    scores.insert(scores.end(), node->prompt_scores.begin(), node->prompt_scores.end());
+    scores.append_range(node->prompt_scores);
   }
   scores.resize(match.position);
   for (ScoredToken& score : scores) score.top_count = std::min(score.top_count, top_logprobs);

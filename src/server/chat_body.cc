@@ -49,10 +49,10 @@ ChatBody::ChatBody(const Field& body, std::span<const std::string_view> own_fiel
                    const ServedModel& model)
     : model_(model), body_(std::make_shared<Json>(Json::object())) {
   for (const auto& [key, member] : body.members(kMaxBodyMembers)) {
-    if (!member || std::ranges::count(own_fields, key) > 0) continue;
+    if (!member || std::ranges::contains(own_fields, key)) continue;
     const bool asks_for_more =
         key == "n" ? !member.equals("1")
-                   : std::ranges::count(kChatOnly, key) > 0 && !member.equals("false") && !member.equals("0");
+                   : std::ranges::contains(kChatOnly, key) && !member.equals("false") && !member.equals("0");
     if (asks_for_more) member.refuse("is not supported here; /v1/chat/completions has it");
     (*body_)[key] = *member.json();
   }
@@ -184,7 +184,7 @@ std::vector<Field> parts_of(const Field& content) {
 }
 
 std::string_view read_result_part(const Field& part) {
-  const bool is_media = !part.is_text() && std::ranges::count(kMediaParts, part["type"].text()) > 0;
+  const bool is_media = !part.is_text() && std::ranges::contains(kMediaParts, part["type"].text());
   return is_media ? "[This part of the result is not text, and you cannot see it.]" : read_part(part);
 }
 
@@ -192,7 +192,7 @@ std::string arguments_as_object(std::string_view text) {
   const std::string_view trimmed = trim_left(text);
   if (trimmed.empty()) return "{}";
   // The library would take a NUL for the end of the text.
-  if (trimmed.starts_with('{') && text.find('\0') == std::string_view::npos && Json::accept(text)) {
+  if (trimmed.starts_with('{') && !text.contains('\0') && Json::accept(text)) {
     return std::string(text);
   }
   std::string wrapped;

@@ -11,8 +11,8 @@ void ChoiceOutput::append(ChoiceOutput later) {
     return;
   }
   text.append(std::move(later.text));
-  tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
-  scores.insert(scores.end(), later.scores.begin(), later.scores.end());
+  tokens.append_range(later.tokens);
+  scores.append_range(later.scores);
   tokens_so_far = later.tokens_so_far;
   reasoning_tokens = later.reasoning_tokens;
   finish = std::move(later.finish);
@@ -53,7 +53,7 @@ std::optional<Finish> Choice::take(const ScoredToken& drawn, bool is_stop_token,
     if (const auto stop = detokenizer_->stopped_by()) return Finish{.stopped = true, .stop_reason = std::string(*stop)};
   }
   if (!is_stop_token) return std::nullopt;
-  if (std::ranges::count(request_->stop_token_ids, drawn.token) == 0) return Finish{.stopped = true};
+  if (!std::ranges::contains(request_->stop_token_ids, drawn.token)) return Finish{.stopped = true};
   return Finish{.stopped = true, .stop_reason = drawn.token};
 }
 

@@ -60,7 +60,7 @@ class HttpServer::Listener {
   Listener(const std::string& host, uint16_t port, const HttpLimits& limits)
       : budget_(limits.total_bytes), site_{.limits = fit_to_open_files(limits), .budget = budget_} {
     // A name means its IPv4 address, so that a server on `localhost` answers at 127.0.0.1.
-    const Tcp protocol = host.find(':') == std::string::npos ? Tcp::v4() : Tcp::v6();
+    const Tcp protocol = host.contains(':') ? Tcp::v6() : Tcp::v4();
     acceptor_.open(protocol);
     acceptor_.set_option(Tcp::acceptor::reuse_address(true));
     acceptor_.bind(

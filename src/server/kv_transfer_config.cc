@@ -27,8 +27,8 @@ using Keys = std::initializer_list<std::string_view>;
 
 void check_keys(const Field& object, Keys known, Keys idle) {
   for (const auto& [key, value] : object.members(kMostEntries)) {
-    if (!value || std::ranges::count(known, key) > 0) continue;
-    if (std::ranges::count(idle, key) == 0) value.refuse("is not supported");
+    if (!value || std::ranges::contains(known, key)) continue;
+    if (!std::ranges::contains(idle, key)) value.refuse("is not supported");
     spdlog::info("`{}` in --kv-transfer-config has no effect", key);
   }
 }

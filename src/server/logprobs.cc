@@ -25,7 +25,7 @@ std::vector<TokenLogprob> most_likely(const ScoredToken& scored, int count) {
 
 std::vector<TokenLogprob> most_likely_and_own(const ScoredToken& scored, int count) {
   std::vector<TokenLogprob> entries = most_likely(scored, count);
-  if (std::ranges::count(entries, scored.token, &TokenLogprob::token) == 0) {
+  if (!std::ranges::contains(entries, scored.token, &TokenLogprob::token)) {
     entries.push_back({scored.token, scored.logprob});
   }
   return entries;
@@ -106,7 +106,7 @@ void LogprobWriter::write_alternatives(JsonWriter& json, const ScoredToken& scor
   json.begin_object();
   for (const auto [token, logprob] : most_likely_and_own(scored, *request_.logprobs)) {
     std::string spelling = spell(token);
-    if (std::ranges::count(written, spelling) > 0) continue;
+    if (std::ranges::contains(written, spelling)) continue;
     json.member(spelling, shown(logprob));
     written.push_back(std::move(spelling));
   }

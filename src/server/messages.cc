@@ -23,7 +23,7 @@ constexpr std::array<std::string_view, 2> kThinkingTypes{"enabled", "disabled"};
 
 std::optional<std::string_view> read_one_of(const Field& field, std::span<const std::string_view> allowed) {
   const std::optional<std::string_view> text = field.text();
-  if (text && std::ranges::count(allowed, *text) == 0) {
+  if (text && !std::ranges::contains(allowed, *text)) {
     field.refuse(fmt::format("must be one of {}", fmt::join(allowed, ", ")));
   }
   return text;
@@ -129,7 +129,7 @@ std::string_view read_part(const Field& part) {
   if (part.is_text()) return *part.text();
   const std::string_view type = part.required()["type"].text().value_or("text");
   if (type == "refusal") return *part["refusal"].required().text();
-  if (type.find("image") != std::string_view::npos) {
+  if (type.contains("image")) {
     part["type"].refuse(fmt::format("is {:.64}, but images are not supported", type));
   }
   if (type != "text" && type != "input_text" && type != "output_text") {

@@ -13,7 +13,7 @@ uint64_t ServedModel::draw_seed() const { return random_bits(seed, seeds_drawn++
 
 void ServedModel::check_name(const Field& name) const {
   const std::string_view given = name.text().value_or("");
-  if (given.empty() || std::ranges::find(names, given) != names.end()) return;
+  if (given.empty() || std::ranges::contains(names, given)) return;
   throw ApiError(404, fmt::format("the model `{:.200}` does not exist; this server has `{}`", given, names.front()),
                  name.path());
 }

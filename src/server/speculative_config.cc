@@ -86,7 +86,7 @@ class Keys {
   std::vector<std::string> idle() const {
     std::vector<std::string> keys;
     for (const auto& [key, value] : rest_.items()) {
-      if (std::ranges::count(kIdleKeys, key) == 0) refuse(fmt::format("has the key `{}`, which is not supported", key));
+      if (!std::ranges::contains(kIdleKeys, key)) refuse(fmt::format("has the key `{}`, which is not supported", key));
       if ((key == "parallel_drafting" && value != false) || (key == "draft_tensor_parallel_size" && value != 1) ||
           (key == "rejection_sample_method" && (value == "synthetic" || value == "fly"))) {
         refuse(fmt::format("sets `{}` to a value that is not supported", key));

@@ -84,7 +84,7 @@ std::vector<Token> find_tags(const Sources& sources, const Tokenizer& tokenizer)
   const std::string text = sources.standard.value_or("") + sources.for_tools.value_or("");
   std::vector<Token> tags;
   for (const AddedToken& token : tokenizer.added_tokens()) {
-    if (token.is_tag() && !token.is_control() && text.find(token.text) != std::string::npos) tags.push_back(token.id);
+    if (token.is_tag() && !token.is_control() && text.contains(token.text)) tags.push_back(token.id);
   }
   return tags;
 }
@@ -100,7 +100,7 @@ std::string setup_line(const Sources& sources, const Tokenizer& tokenizer, std::
              {"seconds", std::chrono::duration<double>(time_limit).count()}};
   for (const AddedToken& token : tokenizer.added_tokens()) {
     if (token.is_control()) setup["controls"].push_back(token.text);
-    if (std::ranges::count(tags, token.id) > 0) setup["tags"].push_back(token.text);
+    if (std::ranges::contains(tags, token.id)) setup["tags"].push_back(token.text);
   }
   for (const NamedToken& token : tokenizer.named_tokens()) setup["named_tokens"][token.role] = token.text;
   return setup.dump();

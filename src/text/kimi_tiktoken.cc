@@ -120,7 +120,7 @@ TokenizerSpec read_kimi_tiktoken(std::string_view file, std::vector<AddedToken> 
   }
   spec.added_tokens = std::move(named_controls);
   for (Token id = ranks; id < ranks + kControlIds; ++id) {
-    if (std::ranges::count(spec.added_tokens, id, &AddedToken::id) > 0) continue;
+    if (std::ranges::contains(spec.added_tokens, id, &AddedToken::id)) continue;
     spec.added_tokens.push_back({.id = id, .text = fmt::format("<|reserved_token_{}|>", id)});
   }
   return spec;

@@ -17,7 +17,7 @@ bool PassageCache::recall(std::string_view salt, std::string_view passage, std::
   const std::string key = key_of(salt, passage);
   const std::scoped_lock lock(mutex_);
   if (const auto found = newer_.find(key); found != newer_.end()) {
-    tokens.insert(tokens.end(), found->second.begin(), found->second.end());
+    tokens.append_range(found->second);
     return true;
   }
   Passages::node_type old = older_.extract(key);

@@ -12,11 +12,11 @@
 namespace headrace {
 namespace {
 
-bool is_in(std::string_view bytes, char byte) { return bytes.find(byte) != std::string_view::npos; }
+using namespace std::string_view_literals;
 
 bool is_word_byte(char byte) {
   const auto code = static_cast<unsigned char>(byte);
-  return std::isalnum(code) != 0 || is_in("_.+-", byte) || (code >= 0x80 && byte != kTokenMark);
+  return std::isalnum(code) != 0 || "_.+-"sv.contains(byte) || (code >= 0x80 && byte != kTokenMark);
 }
 
 std::string json_escape(uint32_t code) {
@@ -58,16 +58,16 @@ class StringReader {
   bool take_escaped(char byte, ReplyBuilder& reply) {
     constexpr std::string_view kEscapes = "\\'\"abfnrtv";
     constexpr std::string_view kEscaped = "\\'\"\a\b\f\n\r\t\v";
-    if (escape_.size() == 1 && (byte == '\n' || is_in(kEscapes, byte))) {
+    if (escape_.size() == 1 && (byte == '\n' || kEscapes.contains(byte))) {
       if (byte != '\n') reply.add_to_string(kEscaped.substr(kEscapes.find(byte), 1));
       escape_.clear();
       return true;
     }
     const char kind = escape_.size() == 1 ? byte : escape_[1];
-    const bool is_hex = is_in("xuU", kind);
+    const bool is_hex = "xuU"sv.contains(kind);
     const size_t length = kind == 'U' ? 10 : kind == 'u' ? 6 : 4;
-    const bool belongs =
-        is_hex ? escape_.size() == 1 || std::isxdigit(static_cast<unsigned char>(byte)) != 0 : is_in("01234567", byte);
+    const bool belongs = is_hex ? escape_.size() == 1 || std::isxdigit(static_cast<unsigned char>(byte)) != 0
+                                : "01234567"sv.contains(byte);
     if (belongs) escape_ += byte;
     if (belongs && escape_.size() < length) return true;
 
@@ -115,8 +115,8 @@ class PythonCallReader final : public CallReader {
   }
 
   Step take_punctuation(char byte, ReplyBuilder& reply) {
-    if (is_in(" \t\r\n", byte)) return Step::kTaken;
-    if (!is_in("=:,'\"([{}])", byte)) return Step::kLeft;
+    if (" \t\r\n"sv.contains(byte)) return Step::kTaken;
+    if (!"=:,'\"([{}])"sv.contains(byte)) return Step::kLeft;
     const bool ends_key = byte == '=' || byte == ':';
     if (!word_.empty()) write_word(ends_key, reply);
     if (ends_key) {
@@ -126,7 +126,7 @@ class PythonCallReader final : public CallReader {
     } else if (byte == '"' || byte == '\'') {
       begin_item("\"", reply);
       string_.emplace(byte);
-    } else if (is_in("([{", byte)) {
+    } else if ("([{"sv.contains(byte)) {
       begin_item(byte == '{' ? "{" : "[", reply);
       ++depth_;
     } else {

@@ -98,7 +98,7 @@ void ReplyBuilder::add_to_value(char byte) {
   held_value_ += byte;
   const char first = held_value_.front();
   const bool is_prose = std::isalpha(static_cast<unsigned char>(first)) != 0 && held_value_.size() > kLongestConstant;
-  if (is_prose || literal_starts_.find(first) == std::string_view::npos) begin_string_value();
+  if (is_prose || !literal_starts_.contains(first)) begin_string_value();
 }
 
 void ReplyBuilder::close_parameter() {
@@ -132,7 +132,7 @@ std::string_view as_json_literal(std::string_view value) {
   if (value == "False") return "false";
   if (value == "None") return "null";
   // The library would take a NUL for the end of the text.
-  return value.find('\0') == std::string_view::npos && Json::accept(value) ? value : std::string_view();
+  return !value.contains('\0') && Json::accept(value) ? value : std::string_view();
 }
 
 }  // namespace headrace

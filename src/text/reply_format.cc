@@ -8,27 +8,24 @@
 namespace headrace {
 namespace {
 
-bool mentions(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
-
 std::optional<ToolFormat> detect_tool_format(const Tokenizer& tokenizer, std::string_view chat_template) {
   const auto has = [&](std::string_view spelling) { return tokenizer.find_added(spelling) != nullptr; };
   if (has("<|open|>") && has("<|close|>") && has("<|sep|>")) return ToolFormat::kKimiK3;
-  if (mentions(chat_template, "<|tool_call_argument_begin|>")) return ToolFormat::kKimiK2;
-  if (mentions(chat_template, "<tool_call>")) {
-    if (mentions(chat_template, "<parameter=")) return ToolFormat::kQwen3Xml;
-    if (mentions(chat_template, R"("name")") || mentions(chat_template, R"(\"name\")")) return ToolFormat::kHermes;
+  if (chat_template.contains("<|tool_call_argument_begin|>")) return ToolFormat::kKimiK2;
+  if (chat_template.contains("<tool_call>")) {
+    if (chat_template.contains("<parameter=")) return ToolFormat::kQwen3Xml;
+    if (chat_template.contains(R"("name")") || chat_template.contains(R"(\"name\")")) return ToolFormat::kHermes;
   }
   if (has("<|python_start|>") && has("<|header_start|>")) {
-    return mentions(chat_template, R"({"name":)") && !mentions(chat_template, "[func_name")
-               ? ToolFormat::kLlama4Json
-               : ToolFormat::kLlama4Pythonic;
+    return chat_template.contains(R"({"name":)") && !chat_template.contains("[func_name") ? ToolFormat::kLlama4Json
+                                                                                          : ToolFormat::kLlama4Pythonic;
   }
   return std::nullopt;
 }
 
 ReasoningFormat detect_reasoning_format(std::optional<ToolFormat> tools, std::string_view chat_template) {
   if (tools == ToolFormat::kKimiK3) return ReasoningFormat::kKimiK3;
-  if (!mentions(chat_template, "<think>")) return ReasoningFormat::kNone;
+  if (!chat_template.contains("<think>")) return ReasoningFormat::kNone;
   return tools == ToolFormat::kKimiK2 ? ReasoningFormat::kKimiK2 : ReasoningFormat::kQwen3;
 }
 

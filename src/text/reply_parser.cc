@@ -55,7 +55,7 @@ ReplyText ReplyParser::finish(std::string_view released, bool was_cut) {
   run(true);
   const std::string rest = undecided_ + input_;
   const bool is_blank = rest.find_first_not_of(kSpaces) == std::string::npos;
-  if (is_blank || (!was_cut && rest.find(kTokenMark) == std::string::npos)) {
+  if (is_blank || (!was_cut && !rest.contains(kTokenMark))) {
     if (reader_) {
       leave_call();
     } else if (place_ <= Place::kContent) {

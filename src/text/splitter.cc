@@ -71,7 +71,7 @@ class Matcher {
 }  // namespace
 
 Splitter::Splitter(std::string_view pattern) {
-  if (pattern.find("&&") != std::string_view::npos) {
+  if (pattern.contains("&&")) {
     throw SetupError(fmt::format("the class intersection in the pattern {} is not supported", pattern));
   }
   const std::string source = to_pcre2(pattern);

@@ -69,8 +69,7 @@ class Tokenizer::Impl::Encoding {
     for (const std::string_view part : spec_.cut != nullptr ? spec_.cut(text) : std::vector{text}) {
       add_written(part, static_cast<size_t>(part.data() - text.data()));
     }
-    if (add == AddSpecialTokens::kYes)
-      tokens_.insert(tokens_.end(), spec_.tokens_after.begin(), spec_.tokens_after.end());
+    if (add == AddSpecialTokens::kYes) tokens_.append_range(spec_.tokens_after);
     expect_more(0);
     return std::move(tokens_);
   }
@@ -79,7 +78,7 @@ class Tokenizer::Impl::Encoding {
   static constexpr size_t kLeastRememberedBytes = 64;
 
   bool needs_trust(const AddedToken& token) const {
-    return trusted_ && (token.is_control() || std::ranges::count(guarded_, token.id) > 0);
+    return trusted_ && (token.is_control() || std::ranges::contains(guarded_, token.id));
   }
 
   void add_written(std::string_view part, size_t base) {

@@ -221,7 +221,7 @@ void read_model(const SortedJson& model, bool byte_level, TokenizerSpec& spec) {
   byte_level ? use_byte_level_spelling(spec) : use_sentencepiece_spelling(spec);
   erase_if(bpe.vocabulary, [&](const auto& entry) { return controls.contains(entry.second); });
 
-  if (is_set(model, "unk_token") && std::ranges::count(bpe.byte_tokens, std::optional<Token>()) > 0) {
+  if (is_set(model, "unk_token") && std::ranges::contains(bpe.byte_tokens, std::optional<Token>())) {
     throw SetupError("a vocabulary that needs its unk_token for some bytes is not supported");
   }
 }

@@ -59,7 +59,7 @@ TokenizerSpec read_vocabulary(const fs::path& folder, const std::vector<AddedTok
   const SortedJson file = read_json_file(path);
   TokenizerSpec spec = reading(path, [&] { return read_tokenizer_json(file); });
   for (const AddedToken& token : configured) {
-    if (std::ranges::count(spec.added_tokens, token.id, &AddedToken::id) == 0) spec.added_tokens.push_back(token);
+    if (!std::ranges::contains(spec.added_tokens, token.id, &AddedToken::id)) spec.added_tokens.push_back(token);
   }
   return spec;
 }
@@ -80,7 +80,7 @@ void name_tokens(const SortedJson& config, TokenizerSpec& spec) {
   for (const char* role :
        {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
     const SortedJson value = config.value(role, SortedJson());
-    const bool is_named = std::ranges::count(spec.named_tokens, role, &NamedToken::role) > 0;
+    const bool is_named = std::ranges::contains(spec.named_tokens, role, &NamedToken::role);
     if (value.is_null() || is_named) continue;
     name_token(role, (value.is_object() ? value.at("content") : value).get<std::string>(), spec);
   }

@@ -27,7 +27,7 @@ bool AddressRange::contains(const Address& address) const {
 
 std::optional<uint32_t> parse_ip(std::string_view text) {
   in_addr address{};
-  if (text.find('\0') != std::string_view::npos || inet_pton(AF_INET, std::string(text).c_str(), &address) != 1) {
+  if (text.contains('\0') || inet_pton(AF_INET, std::string(text).c_str(), &address) != 1) {
     return std::nullopt;
   }
   return ntohl(address.s_addr);

@@ -213,7 +213,7 @@ TEST_P(GuessedDrafts, ARejectedDraftThatIsNotFiniteChangesNothing) {
   const Scores alone = run(1, std::nullopt);
   const Scores together = run(kLanes, std::nullopt);
 
-  const auto is_unused = [&](Token token) { return std::ranges::count(together, token, &ScoredToken::token) == 0; };
+  const auto is_unused = [&](Token token) { return !std::ranges::contains(together, token, &ScoredToken::token); };
   const Token spoiled = *std::ranges::find_if(std::views::iota(Token{0}), is_unused);
   const std::vector<float> table = spoil_embedding(model, spoiled);
   expect_agreement("alone", run(1, spoiled), alone);

@@ -69,7 +69,7 @@ std::vector<Token> Sequence::text() const {
 
 void Sequence::extend(std::span<const Token> more) {
   prompt = text();
-  prompt.insert(prompt.end(), more.begin(), more.end());
+  prompt.append_range(more);
 }
 
 Rig::Rig(Device device, const Model& model, BackendOptions options)
@@ -81,7 +81,7 @@ Rig::Rig(Device device, const Model& model, BackendOptions options)
 
 Sequence& Rig::seat(int lane, std::span<const Token> prompt, const Sampling& sampling, std::span<const Token> output) {
   Sequence& sequence = sequences_[lane] = {.lane = Lane{lane}, .prompt = {prompt.begin(), prompt.end()}};
-  sequence.prompt.insert(sequence.prompt.end(), output.begin(), output.end());
+  sequence.prompt.append_range(output);
   backend_->bind(sequence.lane, sampling, prompt, output);
 
   // Pages are dealt from both ends of the share in turn, so that consecutive ones are not adjacent.

@@ -66,7 +66,7 @@ std::vector<Candidate> candidates_for(std::vector<float> logits, const Sampling&
   for (Token token = 0; token < std::ssize(logits); ++token) {
     const auto times = static_cast<float>(std::ranges::count(output, token));
     const auto& [repetition, presence, frequency] = distribution.penalties;
-    if (times > 0 || std::ranges::count(prompt, token) > 0) {
+    if (times > 0 || std::ranges::contains(prompt, token)) {
       logits[token] = logits[token] > 0 ? logits[token] / repetition : logits[token] * repetition;
     }
     if (times > 0) logits[token] = logits[token] - presence - frequency * times;
@@ -306,7 +306,7 @@ TEST_P(Sampler, FrequenciesPassAChiSquareTest) {
     for (int lane = 0; lane < kLanes; ++lane) settings[lane].distribution.seed = lane;
     std::vector<Token> draws;
     for (const std::vector<Token>& tokens : draw(settings, is_large() ? 12 : 200)) {
-      draws.insert(draws.end(), tokens.begin(), tokens.end());
+      draws.append_range(tokens);
     }
     EXPECT_LT(misfit(draws, candidates_for(logits, {distribution}, prompt, {})), kMostMisfit);
   }

@@ -108,7 +108,7 @@ Progress baseline(const Generation& generation) {
     constraint.fill_masks({}, mask);
     const Token token = result.tokens.emplace_back(draw(context, history, generation.logprobs, mask)).token;
     constraint.advance(token);
-    if (std::ranges::count(generation.stop_tokens, token) > 0) result.finish = FinishReason::kStop;
+    if (std::ranges::contains(generation.stop_tokens, token)) result.finish = FinishReason::kStop;
     context = mix(context, token);
   }
   return result;
@@ -191,7 +191,7 @@ void FakeBackend::constrain(const std::function<void(std::span<uint32_t>)>& fill
 
 void FakeBackend::copy_pages(std::span<const PageCopy> copies) {
   EXPECT_FALSE(awaits_masks_);
-  copies_.insert(copies_.end(), copies.begin(), copies.end());
+  copies_.append_range(copies);
 }
 
 void FakeBackend::apply(std::span<const PageCopy> copies) {
@@ -230,7 +230,7 @@ void FakeBackend::check_ownership(Step step) const {
 
 std::vector<Page> FakeBackend::written_by(const Row& row) const {
   std::vector<Page> written = copy(row.write_state);
-  const auto add = [&](std::span<const Page> pages) { written.insert(written.end(), pages.begin(), pages.end()); };
+  const auto add = [&](std::span<const Page> pages) { written.append_range(pages); };
   const CacheLayout& layout = capacity_.layout;
   add(row.kv_pages.subspan(row.position / layout.page_tokens));
   if (layout.chunks) add(row.chunk_pages.subspan(layout.chunks->offset_of(row.position) / layout.chunks->page_tokens));
@@ -308,7 +308,7 @@ void FakeBackend::draw_run(const QueuedRow& queued, uint64_t context, const Draf
     const ScoredToken& drawn = result.drawn.emplace_back(draw(context, lane.history, row.top_logprobs, mask));
     lane.last_drawn = drawn.token;
     tell_drafter(queued, lane.position - 1, drawn.token);
-    lane.stopped = !drawn.finite || std::ranges::count(lane.stop_tokens, drawn.token) > 0;
+    lane.stopped = !drawn.finite || std::ranges::contains(lane.stop_tokens, drawn.token);
     const int place = run.count++;
     if (lane.stopped || place == drafts.count || drafts.tokens[place] != drawn.token) break;
     context = advance(queued, lane.position++, drawn.token);

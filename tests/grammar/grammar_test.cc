@@ -63,7 +63,7 @@ TEST_F(GrammarTest, MasksUnderDraftsAreThoseOfSingleSteps) {
     for (const auto stepping = grammar->start(); stepping->restricts(); stepping->advance(tokens.back())) {
       ASSERT_LT(tokens.size(), 200);
       const Mask mask = masks_of(*stepping);
-      expected.insert(expected.end(), mask.begin(), mask.end());
+      expected.append_range(mask);
       const std::vector<Token> allowed = allowed_by(mask);
       tokens.push_back(allowed[random() % allowed.size()]);
     }

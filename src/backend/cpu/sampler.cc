@@ -117,7 +117,7 @@ Token Sampler::draft(const LogitRow& row, int position) const {
   return finite_maximum(row.logits) ? choose(row.logits, position, row.weights) : 0;
 }
 
-bool Sampler::stops_at(Token token) const { return std::ranges::count(sampling_.stop_tokens, token) > 0; }
+bool Sampler::stops_at(Token token) const { return std::ranges::contains(sampling_.stop_tokens, token); }
 
 std::span<const float> Sampler::adjust(const LogitRow& row, int position, Mask mask) const {
   const std::span logits(row.adjusted, row.logits.size());
@@ -140,7 +140,7 @@ std::span<const float> Sampler::adjust(const LogitRow& row, int position, Mask m
 
 bool Sampler::allows_unsuppressed(Mask mask, int vocabulary_size) const {
   for (Token token = 0; token < vocabulary_size; ++token) {
-    if (allows(mask, token) && std::ranges::count(sampling_.suppressed, token) == 0) return true;
+    if (allows(mask, token) && !std::ranges::contains(sampling_.suppressed, token)) return true;
   }
   return false;
 }

@@ -72,14 +72,14 @@ void Turn::draft(const LogitRow& logits, std::optional<float> confidence) {
 }
 
 void Turn::report(StepResult& result) const {
-  result.scored.insert(result.scored.end(), scored_.begin(), scored_.end());
+  result.scored.append_range(scored_);
   if (row_.phase == Phase::kPrefill && !row_.draws) return;
   result.runs.push_back({.count = static_cast<int>(drawn_.size()),
                          .verified = drafts_.count,
                          .guessed = guessed_,
                          .proposal = lane_.proposal});
-  result.drawn.insert(result.drawn.end(), drawn_.begin(), drawn_.end());
-  result.traced.insert(result.traced.end(), traced_.begin(), traced_.end());
+  result.drawn.append_range(drawn_);
+  result.traced.append_range(traced_);
 }
 
 }  // namespace headrace::cpu

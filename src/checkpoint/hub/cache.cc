@@ -28,8 +28,7 @@ std::string folder_name(std::string_view model) {
 
 bool is_inside(std::string_view name) {
   const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string_view::npos && path.is_relative() &&
-         std::count(path.begin(), path.end(), "..") == 0;
+  return !name.empty() && !name.contains('\0') && path.is_relative() && std::count(path.begin(), path.end(), "..") == 0;
 }
 
 bool is_hash(std::string_view text) {

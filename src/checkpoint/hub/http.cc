@@ -115,8 +115,7 @@ std::string url_escape(std::string_view text, std::string_view keep) {
   std::string result;
   for (const char byte : text) {
     const bool is_plain = std::isalnum(static_cast<unsigned char>(byte)) != 0 ||
-                          std::string_view("-._~").find(byte) != std::string_view::npos ||
-                          keep.find(byte) != std::string_view::npos;
+                          std::string_view("-._~").contains(byte) || keep.contains(byte);
     result += is_plain ? std::string(1, byte) : fmt::format("%{:02X}", static_cast<unsigned char>(byte));
   }
   return result;

@@ -39,8 +39,7 @@ constexpr std::array kOptionalFiles{"generation_config.json",
 bool is_model_id(std::string_view text) {
   const auto is_name = [](std::string_view name) {
     const auto is_allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.'; };
-    return !name.empty() && name[0] != '.' && std::ranges::all_of(name, is_allowed) &&
-           name.find("--") == std::string_view::npos;
+    return !name.empty() && name[0] != '.' && std::ranges::all_of(name, is_allowed) && !name.contains("--");
   };
   const size_t slash = text.find('/');
   return is_name(text.substr(0, slash)) && (slash == std::string_view::npos || is_name(text.substr(slash + 1)));

@@ -111,7 +111,7 @@ class MpiWorld final : public World {
     wait_until([&] {
       const std::scoped_lock lock(mutex_);
       forget_sent();
-      return std::ranges::count(posted_, channel, &Parcel::channel) == 0;
+      return !std::ranges::contains(posted_, channel, &Parcel::channel);
     });
   }
 

@@ -65,7 +65,7 @@ Floats sum(const std::vector<Floats>& parts, size_t first, size_t count) {
 
 Floats join(const std::vector<Floats>& parts) {
   Floats all;
-  for (const Floats& part : parts) all.insert(all.end(), part.begin(), part.end());
+  for (const Floats& part : parts) all.append_range(part);
   return all;
 }
 

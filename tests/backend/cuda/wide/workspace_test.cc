@@ -134,7 +134,7 @@ class Batches {
     for (size_t group = 0; group < counts.size(); ++group) {
       const std::vector<bf16> input = input_of(group);
       std::vector<bf16> rows;
-      for (int i = 0; i < counts[group]; ++i) rows.insert(rows.end(), input.begin(), input.end());
+      for (int i = 0; i < counts[group]; ++i) rows.append_range(input);
       in_.upload(rows, group * kCapacity * kHidden);
     }
   }
