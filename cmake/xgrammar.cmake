@@ -19,7 +19,7 @@ endif()
 
 file(GLOB files "${source}/cpp/*.cc" "${source}/cpp/converter_ext/*.cc" "${source}/cpp/support/*.cc")
 
-# Its automata for regular expressions allow too much, so a corrected copy of that file is built.
+# Its automata for regular expressions allow too much or are slow, so a corrected copy of that file is built.
 file(READ "${source}/cpp/fsm_builder.cc" builder)
 function(correct wrong right)
   string(REPLACE "${wrong}" "${right}" changed "${builder}")
@@ -35,6 +35,8 @@ correct("// Handling {n,}" [[if (!has_upper_bound) {
     copies.push_back(child.Star());
     return ResultOk(FSMWithStartEnd::Concat(copies));
   }]])
+# A repetition above 128 became a rule of its own, with which each mask tries most of the vocabulary.
+correct("Build(regex, builder, rule_hint, true)" "Build(regex, nullptr, rule_hint, true)")
 # A class matched surrogates and overlong sequences, which are not UTF-8.
 correct([[if (high > kMax1ByteUnicode) {
       uint32_t multi_byte_low = std::max<uint32_t>(low, kMax1ByteUnicode + 1);]]

@@ -83,7 +83,7 @@ class Cache {
 
 struct GrammarCompiler::Impl {
   void prepare() {
-    const std::vector<std::string> spellings = grammar_spellings(tokenizer, vocabulary_size);
+    const std::vector<std::string> spellings = grammar_spellings(tokenizer, vocabulary_size, end_tokens);
     vocabulary = std::make_shared<const GrammarVocabulary>(spellings, end_tokens);
     Json setup{{"end_tokens", end_tokens}, {"seconds", std::chrono::duration<double>(time_limit).count()}};
     Json& in_hex = setup["spellings"];

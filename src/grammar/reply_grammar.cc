@@ -32,6 +32,18 @@ Json format_of_structural_tag(const Json& tag) {
   return format;
 }
 
+// JSON has only four of the characters that `\s` stands for.
+std::string with_json_spaces(std::string_view pattern) {
+  std::string narrowed;
+  for (bool in_class = false; !pattern.empty();) {
+    const std::string_view atom = pattern.substr(0, pattern.starts_with('\\') ? 2 : 1);
+    pattern.remove_prefix(atom.size());
+    in_class = atom == "[" || (in_class && atom != "]");
+    narrowed += atom != R"(\s)" ? atom : in_class ? R"( \t\n\r)" : R"([ \t\n\r])";
+  }
+  return narrowed;
+}
+
 }  // namespace
 
 void ReplyGrammar::set_json(const Json& schema, Strictness strictness, std::optional<std::string_view> gap) {
@@ -41,7 +53,7 @@ void ReplyGrammar::set_json(const Json& schema, Strictness strictness, std::opti
 GrammarPart ReplyGrammar::json_part(const Json& schema, Strictness strictness, std::optional<std::string_view> gap) {
   const std::vector<ValueShape> shapes = read_schema(schema, strictness, budget_);
   ValueStyle style;
-  if (gap) style.gap = gap->empty() ? kNothing : ebnf_.foreign_regex(*gap, /*within_string=*/false);
+  if (gap) style.gap = gap->empty() ? kNothing : ebnf_.foreign_regex(with_json_spaces(*gap), /*within_string=*/false);
   return ebnf_.take(ValueWriter(shapes, style, ebnf_).value(ShapeId{0}));
 }
 

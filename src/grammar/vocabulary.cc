@@ -8,13 +8,15 @@
 
 namespace headrace {
 
-std::vector<std::string> grammar_spellings(const Tokenizer& tokenizer, int vocabulary_size) {
+std::vector<std::string> grammar_spellings(const Tokenizer& tokenizer, int vocabulary_size,
+                                           std::span<const Token> end_tokens) {
   std::vector<std::string> spellings(first_probe(vocabulary_size));
   for (Token token = 0; token < vocabulary_size; ++token) spellings[token] = tokenizer.bytes(token);
   for (const AddedToken& token : tokenizer.added_tokens()) {
     if (token.id < vocabulary_size && (token.is_control() || token.is_tag()))
       spellings[token.id] = kTokenMark + token.text;
   }
+  for (const Token token : end_tokens) spellings.at(token).clear();
   spellings.resize(spellings.size() + kProbes, std::string(2, kTokenMark));
   return spellings;
 }

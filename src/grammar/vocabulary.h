@@ -15,7 +15,9 @@
 namespace headrace {
 
 // By id, with the probes at the end. A marker's spelling follows a kTokenMark, so no character of a grammar matches it.
-std::vector<std::string> grammar_spellings(const Tokenizer& tokenizer, int vocabulary_size);
+// An end token has none, since XGrammar would let its spelling be the last text that a grammar asks for.
+std::vector<std::string> grammar_spellings(const Tokenizer& tokenizer, int vocabulary_size,
+                                           std::span<const Token> end_tokens);
 
 // For some measure of a token's length, the tokens that are no longer than any given one.
 class LengthMasks {

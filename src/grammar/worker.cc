@@ -85,7 +85,7 @@ void serve() {
     spellings.push_back(boost::algorithm::unhex(in_hex.get<std::string>()));
   const xgrammar::TokenizerInfo vocabulary(spellings, xgrammar::VocabType::RAW, std::nullopt,
                                            setup.at("end_tokens").get<std::vector<int32_t>>());
-  // XGrammar's cache takes rules that differ only in their tokens for the same, and would give one the other's masks.
+  // The server keeps what has been compiled.
   xgrammar::GrammarCompiler compiler(vocabulary, /*max_threads=*/1, /*cache_enabled=*/false);
   std::cout << '\n' << std::flush;
 

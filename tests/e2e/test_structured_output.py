@@ -74,6 +74,8 @@ def test_other_notations(server):
         (structured(grammar='start: WORD "!"\nWORD: /[a-c]{2}/'), "[a-c]{2}!"),
         (structured(json={"const": {"a": [1, 2]}}, disable_any_whitespace=True), r'\{"a":\[1,2\]\}'),
         (structured(json={"const": [1, 2]}, whitespace_pattern="\n{2}"), r"\[1,\n\n2\]"),
+        (structured(json={"const": [1, 2]}, whitespace_pattern=r"\s{4}[\s]{4}"), r"\[1,[ \t\n\r]{8}2\]"),
+        (structured(regex='"[^"]{2,9}"'), '"[^"]{2,9}"'),
     ):
         for output in outputs(server, **body):
             assert re.fullmatch(pattern, output), body
@@ -86,6 +88,7 @@ def test_other_notations(server):
         "(ab+|c){2,}d",
         "(a+b)?c{1,}d",
         r"[^a]{130}",
+        r"(a{130,}|b{0,130}c)?d",
         r"\S\D\W.",
         "{a}]é{,2}?",
         r'(a"|b(\nc)?)',

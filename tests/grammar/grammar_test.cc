@@ -18,7 +18,13 @@
 namespace headrace {
 namespace {
 
+using testing::AllOf;
+using testing::AnyOf;
+using testing::Contains;
+using testing::Each;
 using testing::HasSubstr;
+using testing::Lt;
+using testing::Not;
 using testing::ThrowsMessage;
 using Mask = std::vector<uint32_t>;
 
@@ -46,6 +52,8 @@ class GrammarTest : public testing::Test {
     grammar.set_json(Json::parse(schema), Strictness::kRefuse, std::nullopt);
     return std::move(grammar).finish(outline);
   }
+
+  static GrammarSource ebnf(const char* rules) { return {.opening = {R"(root ::= "")"}, .alternatives = {{{rules}}}}; }
 
   TinyTokenizerFolder folder;
   Tokenizer tokenizer{folder.path()};
@@ -89,6 +97,35 @@ TEST_F(GrammarTest, NoStringHoldsAMarker) {
   }
 }
 
+// XGrammar treats a count above 128 in another way.
+TEST_F(GrammarTest, ALongRepetitionStaysWithinItsString) {
+  for (const char* pattern : {"^.{130}$", "^[^a]{130,}$", R"(^(\S|\s){130,200}$)", "^(b{2}|[^b]){130}$"}) {
+    const auto constraint = compiler.compile(json(Json{{"pattern", pattern}}.dump()))->start();
+    constraint->advance('"');
+    for (int count = 0; count < 130; ++count) {
+      ASSERT_THAT(allowed_by(masks_of(*constraint)), Each(Not(AnyOf('"', '\\', Lt(' '))))) << pattern << count;
+      constraint->advance('x');
+    }
+    EXPECT_THAT(allowed_by(masks_of(*constraint)), Contains('"')) << pattern;
+  }
+}
+
+// XGrammar works these masks out apart from the others, and does not serialise them.
+TEST_F(GrammarTest, ACountedClassTakesTheTokensThatFit) {
+  const auto constraint = compiler.compile(ebnf(R"(root ::= [^!]{2,3} "!")"))->start();
+  constraint->advance('x');
+  EXPECT_THAT(allowed_by(masks_of(*constraint)), AllOf(Contains(kA), Contains(kAa), Not(Contains('!'))));
+  constraint->advance('x');
+  EXPECT_THAT(allowed_by(masks_of(*constraint)), AllOf(Contains(kA), Not(Contains(kAa)), Contains('!')));
+}
+
+TEST_F(GrammarTest, TheEndTokensSpellingCompletesNothing) {
+  const auto constraint = compiler.compile(ebnf("root ::= text \">\"\ntext ::= TagDispatch()"))->start();
+  EXPECT_THAT(allowed_by(masks_of(*constraint)), Not(Contains(kEnd)));
+  constraint->advance('>');
+  EXPECT_THAT(allowed_by(masks_of(*constraint)), Contains(kEnd));
+}
+
 TEST_F(GrammarTest, TheCacheKeepsWhatWasUsedLastWithinItsBound) {
   const GrammarCompiler small(tokenizer, kVocabulary, {kEnd}, std::chrono::minutes(1), 64 << 10);
   const auto numbered = [&](int number) { return json(Json{{"const", number}}.dump()); };
@@ -104,8 +141,7 @@ TEST_F(GrammarTest, TheCacheKeepsWhatWasUsedLastWithinItsBound) {
 TEST_F(GrammarTest, AWorkerThatOverrunsIsReplaced) {
   constexpr const char* kEndless = R"(root ::= Regex("(.?){3000}", json_string=true))";
   const GrammarCompiler hasty(tokenizer, kVocabulary, {kEnd}, std::chrono::milliseconds(500));
-  EXPECT_THAT([&] { hasty.compile({.opening = {R"(root ::= "")"}, .alternatives = {{{kEndless}}}}); },
-              ThrowsMessage<GrammarError>(HasSubstr("500 ms")));
+  EXPECT_THAT([&] { hasty.compile(ebnf(kEndless)); }, ThrowsMessage<GrammarError>(HasSubstr("500 ms")));
   EXPECT_NE(hasty.compile(json(R"({"const": 1})")), nullptr);
 }
 
