@@ -4,18 +4,22 @@ A clean result is remembered under a hash of the tool, its settings, the compile
 and of the project's headers that it includes. The hash leaves out where the project is, so checkouts share results.
 """
 
-import functools
 import hashlib
+import itertools
 import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+CLANG = "clang++-22"
 CLANG_TIDY = "clang-tidy-22"
+COMMON_HEADERS = ".ci/include/common_headers.h"
 
 
 def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
@@ -23,20 +27,11 @@ def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
     toolkit = Path(nvcc_command[0]).parents[1]
     words = shlex.split(re.sub(r"-isystem[= ]", "-isystem", shlex.join(nvcc_command)))
     return [
-        "clang++-22",
+        CLANG,
         *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"),
         *(f"-isystem{toolkit}/include/cccl", "-isystem.ci/include"),
         *(word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))),
     ]
-
-
-@functools.cache
-def standard_library(compiler: str) -> list[str]:
-    """Flags for GCC's own libstdc++, which Clang would not find outside /usr. CUDA files keep to the system's."""
-    if compiler.startswith("clang"):
-        return []
-    libgcc = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True)
-    return [f"--gcc-install-dir={Path(libgcc).parent.resolve()}"]
 
 
 def compile_commands(build: Path) -> dict[str, list[str]]:
@@ -50,6 +45,31 @@ def compile_commands(build: Path) -> dict[str, list[str]]:
     return commands
 
 
+class Preludes:
+    """Precompiles the libraries' headers, whose parsing would take most of the time, once for each set of options."""
+
+    def __init__(self, folder: Path, commands: dict[str, list[str]]) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._flags: dict[tuple[str, ...], list[str]] = {}
+        pairs = (pair for command in commands.values() for pair in itertools.pairwise(command))
+        self._libraries = [f"-isystem{path}" for path in {path: None for flag, path in pairs if flag == "-isystem"}]
+
+    def flags_for(self, command: list[str]) -> list[str]:
+        if command[0] == CLANG:  # A CUDA file, which keeps to the system's libstdc++.
+            return []
+        options = tuple(word for word in command if word.startswith(("-f", "-m", "-O", "-pthread", "-std=")))
+        with self._lock:
+            if options not in self._flags:
+                libgcc = subprocess.check_output([command[0], "-print-libgcc-file-name"], text=True)
+                gcc = f"--gcc-install-dir={Path(libgcc).parent.resolve()}"  # Clang looks only under /usr.
+                prelude = str(self._folder / f"{len(self._flags)}.pch")
+                source = ["-fpch-instantiate-templates", "-xc++-header", COMMON_HEADERS]
+                subprocess.run([CLANG, gcc, *options, *self._libraries, *source, "-o", prelude], check=True)
+                self._flags[options] = [gcc, "-include-pch", prelude]
+            return self._flags[options]
+
+
 def fingerprint(file: str, command: list[str], tool: bytes) -> str:
     rule = subprocess.run([*command, "-MM", file], capture_output=True, text=True, check=False).stdout
     inputs = [file, *rule.replace("\\\n", " ").split()[1:]]
@@ -60,14 +80,14 @@ def fingerprint(file: str, command: list[str], tool: bytes) -> str:
     return digest.hexdigest()
 
 
-def is_clean(file: str, command: list[str] | None, tool: bytes, cache: Path) -> bool:
+def is_clean(file: str, command: list[str] | None, tool: bytes, cache: Path, preludes: Preludes) -> bool:
     if command is None:
         print(f"{file}: no target of this build compiles it", flush=True)
         return False
     record = cache / fingerprint(file, command, tool)
     if record.exists():
         return True
-    flags = [*command[1:], *standard_library(command[0])]
+    flags = [*command[1:], *preludes.flags_for(command)]
     result = subprocess.run([CLANG_TIDY, "--quiet", file, "--", *flags], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -81,8 +101,9 @@ def main() -> int:
     Path(cache).mkdir(parents=True, exist_ok=True)
     commands = compile_commands(Path(build))
     tool = subprocess.check_output([CLANG_TIDY, "--version"]).splitlines()[0]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda file: is_clean(file, commands.get(file), tool, Path(cache)), files))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        preludes = Preludes(Path(folder), commands)
+        results = list(pool.map(lambda file: is_clean(file, commands.get(file), tool, Path(cache), preludes), files))
     return 0 if all(results) else 1
 
 

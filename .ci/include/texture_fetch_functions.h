@@ -1,4 +1,4 @@
-// Clang 19 includes this header for every CUDA file, but CUDA 13 no longer has it. Nothing of the original is needed,
+// Clang includes this header for every CUDA file, but CUDA 13 no longer has it. Nothing of the original is needed,
 // so this one declares what else clang-tidy lacks to parse the kernels.
 #pragma once
 
