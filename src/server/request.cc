@@ -83,6 +83,8 @@ void read_stops(const Field& body, const ServedModel& model, Request& request) {
   request.text.stop = read_stop_strings(body["stop"], model);
   request.text.include_stop_str_in_output = body["include_stop_str_in_output"].flag(false);
   request.min_tokens = static_cast<int>(body["min_tokens"].integer(0, kMaxInt).value_or(0));
+  // vllm-router gives a prefill server 1, for a token that it throws away. That must not rule out a constraint.
+  if (request.min_tokens == 1 && body["kv_transfer_params"]["do_remote_decode"].flag(false)) request.min_tokens = 0;
   request.stop_token_ids = body["stop_token_ids"].tokens(model.vocabulary_size);
   if (request.stop_token_ids.size() > kMaxStopTokenIds) {
     body["stop_token_ids"].refuse(fmt::format("must have at most {} items", kMaxStopTokenIds));

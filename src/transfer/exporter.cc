@@ -1,5 +1,7 @@
 #include "transfer/exporter.h"
 
+#include <algorithm>
+#include <ranges>
 #include <span>
 #include <utility>
 
@@ -8,6 +10,10 @@ namespace {
 
 // Far more than any page holds.
 constexpr int64_t kMostPieceBytes = 256 << 20;
+
+// Pages can be many times their packed size. Making room for all that peers ask for would hold up the answers to
+// renewals for seconds, and this is more than the engine reads in a turn.
+constexpr int64_t kMostReadingBytes = 512 << 20;
 
 constexpr std::string_view kNoLease = "its lease has ended, or never began";
 
@@ -42,6 +48,18 @@ void Exporter::serve(const Caller& caller, const Release& release) {
 }
 
 void Exporter::serve(const Caller& caller, const Fetch& fetch) {
+  fetches_.emplace(caller, fetch);
+  start_reads();
+}
+
+void Exporter::start_reads() {
+  for (; !fetches_.empty() && reading_bytes_ < kMostReadingBytes; fetches_.pop()) {
+    const auto& [caller, fetch] = fetches_.front();
+    read(caller, fetch);
+  }
+}
+
+void Exporter::read(const Caller& caller, const Fetch& fetch) {
   const auto lease = leases_.find(fetch.ticket);
   if (lease == leases_.end()) return refuse(caller, kNoLease);
   if (fetch.model != station_.model) return refuse(caller, "it runs another model, drafter or precision");
@@ -53,11 +71,16 @@ void Exporter::serve(const Caller& caller, const Fetch& fetch) {
   if (!codec.is_part(fetch.piece, handover) || codec.packed_bytes(fetch.piece) > kMostPieceBytes) {
     return refuse(caller, "it has no such piece");
   }
-  station_.access(handover, fetch.piece, Bytes(codec.pages_of(fetch.piece, handover).size() * codec.page_bytes()),
-                  [this, caller, piece = fetch.piece, position = handover.position](std::optional<Bytes> pages) {
-                    if (!pages) return refuse(caller, kNoLease);
-                    reply(caller, station_.codec.pack(piece, position, std::move(*pages)));
-                  });
+  Bytes room = codec.blank_pages(fetch.piece);
+  const int64_t bytes = std::ssize(room);
+  reading_bytes_ += bytes;
+  const auto send = [this, caller, bytes, piece = fetch.piece,
+                     position = handover.position](std::optional<Bytes> pages) {
+    pages ? reply(caller, station_.codec.pack(piece, position, std::move(*pages))) : refuse(caller, kNoLease);
+    reading_bytes_ -= bytes;
+    start_reads();
+  };
+  station_.access(handover, fetch.piece, std::move(room), send);
 }
 
 void Exporter::reply(const Caller& caller, Bytes body) {
@@ -76,6 +99,13 @@ void Exporter::expire_leases() {
     station_.count(&Stats::expired_leases, 1);
     end(lease);
   }
+}
+
+bool Exporter::has_overdue_lease() const {
+  const auto is_overdue = [&, now = Clock::now()](const Lease& lease) {
+    return now - lease.began > station_.options.lease;
+  };
+  return std::ranges::any_of(std::views::values(leases_), is_overdue);
 }
 
 void Exporter::end(Leases::iterator lease) {

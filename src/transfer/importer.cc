@@ -4,7 +4,9 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
+#include <vector>
 
 namespace headrace::transfer {
 namespace {
@@ -110,7 +112,7 @@ void Importer::disconnect(std::string_view why) {
 }
 
 // Renewals are answered at once, which tells a peer that is lost from one that is in a long step.
-void Importer::keep_time() {
+void Importer::keep_time(bool renews_waiting) {
   const Options& options = station_.options;
   const Clock::time_point now = Clock::now();
   if (!calls_.empty() && now - silent_since_ > options.peer_timeout) {
@@ -122,7 +124,8 @@ void Importer::keep_time() {
   }
   if (claims_.empty() || now - renewed_ < kRenewalInterval) return;
   renewed_ = now;
-  call(Renew{{claims_.begin(), claims_.end()}});
+  const auto fetched = imports_ | std::views::values | std::views::transform(&Import::ticket);
+  call(Renew{renews_waiting ? std::ranges::to<std::vector>(claims_) : std::ranges::to<std::vector>(fetched)});
 }
 
 }  // namespace headrace::transfer

@@ -30,8 +30,8 @@ class Importer {
   // Ignores the events of other connections.
   void take(const Event& event);
 
-  // Call it several times a second.
-  void keep_time();
+  // Call it several times a second. Without `renews_waiting`, it renews only the leases that it is fetching from.
+  void keep_time(bool renews_waiting);
 
   // Then no task refers to it either.
   bool is_unused() const { return !connection_ && claims_.empty() && pending_bytes_ == 0; }

@@ -67,6 +67,7 @@ PageCodec::PageCodec(const Model& shard, Device device)
       layout_(lay_out_cache(shard)) {
   for (const BlockCache& cache : block_caches(shard)) {
     (cache.kind == BlockCache::Kind::kState ? states_ : cache.chunked ? chunked_ : kv_).push_back(cache);
+    if (cache.kind != BlockCache::Kind::kState && cache.heads > 1) token_parts_ = members_;
   }
 }
 
@@ -128,10 +129,16 @@ std::vector<Page> PageCodec::pages_of(const Piece& piece, const Handover& handov
   return {first, first + page_count(piece)};
 }
 
+int64_t PageCodec::start_of(Piece::Kind kind, int page, int member) const {
+  return (int64_t{page} * parts_in(kind) + member) * layout_.page_bytes;
+}
+
+Bytes PageCodec::blank_pages(const Piece& piece) const { return Bytes(start_of(piece.kind, page_count(piece), 0)); }
+
 // Calls visit(member, its heads).
-void PageCodec::for_each_holder(int heads, Holders holders, const auto& visit) const {
+void PageCodec::for_each_holder(Piece::Kind kind, int heads, Holders holders, const auto& visit) const {
   const int step = holders == Holders::kAll ? 1 : std::max(members_ / heads, 1);
-  for (int member = 0; member < members_; member += step) visit(member, held_heads(heads, members_, member));
+  for (int member = 0; member < parts_in(kind); member += step) visit(member, held_heads(heads, members_, member));
 }
 
 // Calls visit(slot, head) for every head of every member's states.
@@ -139,7 +146,8 @@ void PageCodec::for_each_slot(const Piece& piece, Bytes& pages, const auto& visi
   for (int page = 0; piece.kind == kState && page < piece.count; ++page) {
     const delta_rule::PageLayout layout = page_layout(states_[piece.first + page], members_);
     for (int member = 0; member < members_; ++member) {
-      for (int head = 0; head < layout.heads; ++head) visit(layout.slot(&pages[start_of(page, member)]), head);
+      const delta_rule::Slot slot = layout.slot(&pages[start_of(kState, page, member)]);
+      for (int head = 0; head < layout.heads; ++head) visit(slot, head);
     }
   }
 }
@@ -148,8 +156,9 @@ void PageCodec::walk_state(const BlockCache& cache, int page, int position, int6
                            const auto& visit) const {
   // `offset` is where each member keeps its own heads.
   const auto walk_heads = [&](int heads, int64_t head_bytes, int64_t offset) {
-    for_each_holder(heads, holders, [&](int member, HeadRange held) {
-      visit(packed + held.first * head_bytes, Stretch{start_of(page, member) + offset, held.count * head_bytes});
+    for_each_holder(kState, heads, holders, [&](int member, HeadRange held) {
+      visit(packed + held.first * head_bytes,
+            Stretch{start_of(kState, page, member) + offset, held.count * head_bytes});
     });
     packed += heads * head_bytes;
   };
@@ -183,11 +192,12 @@ PageCodec::Stretch PageCodec::locate(const BlockCache& cache, int token, int hea
 
 void PageCodec::walk_token(const BlockCache& cache, int page, int token, int64_t packed, Holders holders,
                            const auto& visit) const {
-  for_each_holder(cache.heads, holders, [&](int member, HeadRange held) {
+  const Piece::Kind kind = cache.chunked ? kChunk : kKv;
+  for_each_holder(kind, cache.heads, holders, [&](int member, HeadRange held) {
     for (int part = 0; part < parts_of(cache); ++part) {
       for (int head = 0; head < held.count; ++head) {
         Stretch stretch = locate(cache, token, held.count, head, part == 1);
-        stretch.in_pages += start_of(page, member) + layout_.kv_offsets[cache.index];
+        stretch.in_pages += start_of(kind, page, member) + layout_.kv_offsets[cache.index];
         visit(packed + (part * cache.heads + held.first + head) * stretch.bytes, stretch);
       }
     }
@@ -223,7 +233,7 @@ Bytes PageCodec::pack(const Piece& piece, int position, Bytes pages) const {
 
 // The pages are zero elsewhere, and each ring is seeded as empty.
 Bytes PageCodec::unpack(const Piece& piece, int position, const Bytes& packed) const {
-  Bytes pages(page_count(piece) * page_bytes());
+  Bytes pages = blank_pages(piece);
   for_each_stretch(piece, position, Holders::kAll, [&](int64_t offset, const Stretch& stretch) {
     copy_units(stretch.unit, &packed[offset], stretch.unit, &pages[stretch.in_pages], stretch.stride, stretch.bytes);
   });

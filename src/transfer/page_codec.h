@@ -40,8 +40,8 @@ class PageCodec {
   int64_t packed_bytes(const Piece& piece) const;
   std::vector<Page> pages_of(const Piece& piece, const Handover& handover) const;
 
-  // Of all members, one after another.
-  int64_t page_bytes() const { return members_ * layout_.page_bytes; }
+  // Zeros, as room for those pages. Each is there once for each member, or only once if all members hold it alike.
+  Bytes blank_pages(const Piece& piece) const;
 
   // Each takes what the other gives. `position` is the handover's.
   Bytes pack(const Piece& piece, int position, Bytes pages) const;
@@ -56,11 +56,12 @@ class PageCodec {
   int per_page(Piece::Kind kind) const;
   int page_count(const Piece& piece) const;
   int64_t packed_bytes(const BlockCache& cache) const;
-  int64_t start_of(int page, int member) const { return page * page_bytes() + member * layout_.page_bytes; }
+  int parts_in(Piece::Kind kind) const { return kind == Piece::Kind::kState ? members_ : token_parts_; }
+  int64_t start_of(Piece::Kind kind, int page, int member) const;
 
   void for_each_slot(const Piece& piece, Bytes& pages, const auto& visit) const;
   void for_each_stretch(const Piece& piece, int position, Holders holders, const auto& visit) const;
-  void for_each_holder(int heads, Holders holders, const auto& visit) const;
+  void for_each_holder(Piece::Kind kind, int heads, Holders holders, const auto& visit) const;
   void walk_state(const BlockCache& cache, int page, int position, int64_t packed, Holders holders,
                   const auto& visit) const;
   void walk_token(const BlockCache& cache, int page, int token, int64_t packed, Holders holders,
@@ -69,6 +70,7 @@ class PageCodec {
 
   Device device_;
   int members_;
+  int token_parts_ = 1;  // How many members' pages of tokens are read and written.
   int value_bytes_;
   CacheLayout layout_;
   std::vector<BlockCache> states_, kv_, chunked_;

@@ -49,7 +49,9 @@ class Transfers::Loop {
       if (Clock::now() < next_tick) continue;
       next_tick = Clock::now() + kTick;
       exporter.expire_leases();
-      for (auto& [peer, importer] : importers_) importer.keep_time();
+      // Servers of both roles could each wait for pages that they keep for the other, and renew the leases for ever.
+      const bool renews_waiting = !exporter.has_overdue_lease();
+      for (auto& [peer, importer] : importers_) importer.keep_time(renews_waiting);
       std::erase_if(importers_, [](const auto& entry) { return entry.second.is_unused(); });
     }
   }

@@ -18,9 +18,9 @@ PREFILL_PARAMS = {"do_remote_decode": True, "do_remote_prefill": False} | dict.f
 )
 
 
-def role(name, ip="127.0.0.1", **extra):
-    """The flag for a role, on a free port."""
-    config = {"kv_connector": "NixlConnector", "kv_role": name, "kv_ip": ip, "kv_port": 0}
+def role(name, ip="127.0.0.1", port=0, **extra):
+    """The flag for a role, by default on a free port."""
+    config = {"kv_connector": "NixlConnector", "kv_role": name, "kv_ip": ip, "kv_port": port}
     return "--kv-transfer-config", json.dumps(config | {"kv_connector_extra_config": extra})
 
 
@@ -57,7 +57,7 @@ def wait_until_released(*servers):
         wait_until_idle(server)
 
 
-def _free_ports(count):
+def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
@@ -65,7 +65,7 @@ def _free_ports(count):
 @contextlib.contextmanager
 def vllm_router(prefill, decode):
     """Gives a client of the router."""
-    port, metrics_port = _free_ports(2)
+    port, metrics_port = free_ports(2)
     command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation", "--disable-retries"]
     command += ["--log-level", "warning"]
     command += ["--prefill", prefill.url, "--decode", decode.url, "--worker-startup-check-interval", "1"]

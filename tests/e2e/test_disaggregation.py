@@ -20,6 +20,7 @@ from disaggregation import (
     Proxy,
     computed_tokens,
     failures,
+    free_ports,
     lease,
     offered_at,
     role,
@@ -89,6 +90,7 @@ def test_behind_vllm_router(alone, prefill, decode):
     chat = SAMPLED | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 3}
     requests = [(COMPLETIONS, SCORED | REPEATING | {"prompt": prompt_of(length)}) for length in (2, 3, 64, 65, 66, 700)]
     requests += [(COMPLETIONS, SCORED | {"prompt": CORPUS}), (CHAT, chat), (CHAT, chat | {"cache_salt": "tenant"})]
+    requests += [(CHAT, chat | {"response_format": {"type": "json_object"}, "ignore_eos": False})]
     computed, accepted = computed_tokens(decode), accepted_drafts(decode)
 
     with vllm_router(prefill, decode) as router:
@@ -112,6 +114,7 @@ def test_behind_vllm_router(alone, prefill, decode):
         assert "".join(delta["content"] for delta in deltas) == whole["content"]
 
         response = {"input": CORPUS[100:300], "max_output_tokens": 8, "temperature": 0}
+        response["text"] = {"format": {"type": "json_object"}}
         output = ask("/v1/responses", response).json()["output"]
         assert output[0]["content"] == alone.post("/v1/responses", **response)["output"][0]["content"]
 
@@ -258,6 +261,16 @@ def test_leases_hold_up_prompts_and_a_shutdown_until_they_are_fetched(model, alo
         assert prefill.process.wait(10) == 0
 
 
+def test_a_server_of_both_roles_does_not_wait_for_ever_for_pages_that_it_has_leased(model, alone):
+    """It is its own peer, which is the smallest such ring, and has no room for a prompt beside its lease."""
+    (port,) = free_ports(1)
+    both = role("kv_both", port=port, peers=[f"127.0.0.1:{port}"], kv_lease_duration=1)
+    prompt = prompt_of(130)
+    with Server(model, *FLAGS, "--num-gpu-blocks-override", 9, "--no-enable-prefix-caching", *both) as server:
+        recomputes(server, lease(server, prompt=prompt), prompt, choices(alone, prompt), "its lease has ended")
+        wait_until_released(server)
+
+
 def test_only_peers_are_reached_and_sockets_stay_on_loopback(alone, prefill, decode):
     prompt = prompt_of(10)
     params = lease(prefill, prompt=prompt)
@@ -336,12 +349,13 @@ CACHED_VALUES = {
     "mtp_qwen3_next": 2 * 2 * 256 + 2 * 2 * 256,
     "mtp_qwen3_5": 2 * 2 * 256 + 2 * 2 * 256,
     "dflash": 2 * (2 * 2 * 256) + 2 * (2 * 2 * 128),
+    "kimi_linear": 2 * 576,
     "scout": 4 * (2 * 2 * 128),
 }
 
 
-# Between them: both delta rules, latents, KV heads and key heads that are split and repeated, pages of different
-# lengths, attention chunks, and both kinds of drafter.
+# Between them: both delta rules, latents, KV heads and key heads that are split and repeated, pages that all ranks
+# hold alike, pages of different lengths, attention chunks, and both kinds of drafter.
 @pytest.mark.mpi
 @pytest.mark.parametrize(
     ("name", "precision", "prefill_layout", "decode_layout"),
@@ -350,6 +364,7 @@ CACHED_VALUES = {
         ("mtp_qwen3_next", "bf16", "cpu", "cpu -tp 4"),
         ("dflash", "fp32", "cpu -tp 4", "cpu -tp 2"),
         ("scout", "fp32", "cpu -dp 2", "cpu -tp 2 -dp 2"),
+        ("kimi_linear", "fp32", "cpu -tp 2", "cpu"),
         on_gpu("eagle3_speculators", "bf16", "cuda -tp 2", "cuda"),
         on_gpu("mtp_qwen3_5", "bf16", "cuda", "cuda -tp 2"),
         on_gpu("dflash", "bf16", "cuda", "cpu -tp 2"),

@@ -15,7 +15,7 @@ VOCABULARY = 16_000  # Each rank has the whole embedding, and they may share a G
 LIMITS = ("--load-format", "dummy", "--max-num-batched-tokens", 512, "--num-gpu-blocks-override", 256)
 LIMITS += ("--max-model-len", 1024, "--kv-offloading-size", 0)
 
-# Logits have a deviation of 1. A median is blind to the nearly tied experts that rounding swaps.
+# Logits have a deviation of 3. A median is blind to the nearly tied experts that rounding swaps.
 LARGEST_MEDIAN_ERROR = 0.05
 
 

@@ -16,7 +16,7 @@ Nccl load_with_defaults(const RankPlace& place, const BackendOptions& options, c
   const auto set = [](const char* name, const char* value) { ::setenv(name, value, 0); };
   set("NCCL_RUNTIME_CONNECT", "0");  // Or it would take its buffers after the arena has taken all that is free.
   set("NCCL_RAS_ENABLE", "0");       // A port at which anyone on the host may ask about the ranks.
-  set("NCCL_GRAPH_REGISTER", "0");   // Registering asks for buffers from NCCL's allocator, and ours are not.
+  set("NCCL_GRAPH_REGISTER", "0");   // It would try to register all our memory, which is one cudaMalloc.
   if (options.ranks_on_host == place.layout.ranks()) set("NCCL_SOCKET_IFNAME", "lo");
   if (gpu.any_shared) {  // It refuses two ranks on one GPU, unless it takes them for two hosts.
     set("NCCL_HOSTID", fmt::format("rank{}", place.rank).c_str());
