@@ -1,6 +1,7 @@
 // The reader and the writer, against nlohmann's own parser and printer.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -54,6 +55,21 @@ TEST(ParseJsonObject, AgreesWithTheLibraryOnDamagedText) {
       ASSERT_EQ(*parse_json_object(text, "body"), expected) << text;
     } else {
       ASSERT_THROW(parse_json_object(text, "body"), RequestError) << text;
+    }
+  }
+}
+
+TEST(ParseJsonObject, ReadsExtremeNumbersAsTheLibraryDoes) {
+  const std::string zeros(400, '0');
+  for (const std::string& number : std::to_array<std::string>(
+           {"-0", "-0.0", "1E2", "1e-400", "4.9e-324", "2.2250738585072011e-308", "9007199254740993",
+            "9007199254740993.0" + zeros + "1", "-9223372036854775809", "0." + zeros + "1e401", "1" + zeros + "e-400",
+            "0e99999999999", "1e-99999999999", "1e309", "-1e99999999999", "1" + zeros})) {
+    const std::string text = R"({"a":)" + number + "}";
+    if (const Json expected = Json::parse(text, nullptr, false); expected.is_object()) {
+      EXPECT_EQ(parse_json_object(text, "body")->dump(), expected.dump()) << number;
+    } else {
+      EXPECT_THROW(parse_json_object(text, "body"), RequestError) << number;
     }
   }
 }
