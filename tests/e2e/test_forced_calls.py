@@ -20,7 +20,7 @@ MARKERS = [
     *[f"<|tool_{name}|>" for name in KIMI_K2],
 ]
 TEMPLATE = "{{ messages[0].content }}<|im_start|><think>{% if not enable_thinking %}</think>{% endif %}"
-DRAFTS = {"plain": '{"method": "none"}', "drafts": '{"method": "suffix"}'}
+DRAFTS = {"plain": '{"method": "none"}', "drafts": '{"method": "suffix", "enable_adaptive_verification": false}'}
 
 
 def tool(name, parameters, **fields):

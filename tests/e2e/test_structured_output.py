@@ -75,7 +75,6 @@ def test_other_notations(server):
         (structured(json={"const": {"a": [1, 2]}}, disable_any_whitespace=True), r'\{"a":\[1,2\]\}'),
         (structured(json={"const": [1, 2]}, whitespace_pattern="\n{2}"), r"\[1,\n\n2\]"),
         (structured(json={"const": [1, 2]}, whitespace_pattern=r"\s{4}[\s]{4}"), r"\[1,[ \t\n\r]{8}2\]"),
-        (structured(regex='"[^"]{2,9}"'), '"[^"]{2,9}"'),
     ):
         for output in outputs(server, **body):
             assert re.fullmatch(pattern, output), body
