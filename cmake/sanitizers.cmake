@@ -8,7 +8,7 @@ endif()
 set(left_out
   "kernels/" "recurrence" # Highway's vectors are of no use unoptimised.
   "_loader" "tokenizer_json" "tiktoken" "weight_store" "speculative_config" # These only start the server.
-  "drafter/" "call_" "tool" "python_json" "kimi_k3") # The soak has no drafter and no tools.
+  "drafter/" "call_" "tool" "python_" "kimi_k3") # The soak has no drafter and no tools.
 list(JOIN left_out "|" left_out)
 
 foreach(target headrace_cpu headrace_cpu_delta_rule headrace_cpu_threads headrace_engine headrace_grammar

@@ -13,6 +13,7 @@
 
 #include "core/error.h"
 #include "text/python_json.h"
+#include "text/python_repr.h"
 
 namespace headrace {
 namespace {
@@ -64,11 +65,8 @@ const Schema& item_schema(const Schema& array) {
 }
 
 // The training data was made in Python, and has its spellings.
-std::string python_scalar(const Schema& value) {
-  require(value.is_primitive());
-  if (value.is_null()) return "None";
-  if (value.is_boolean()) return value.get<bool>() ? "True" : "False";
-  return value.is_string() ? value.get<std::string>() : python_json(value, JsonSpacing::kCompact);
+std::string python_str(const Schema& value) {
+  return value.is_string() ? value.get<std::string>() : python_repr(value);
 }
 
 std::string_view description_of(const Schema& schema) {
@@ -90,7 +88,7 @@ std::string constraints_of(const Schema& schema) {
   if (const Kind kind = kind_of(schema); kind != Kind::kArray && kind != Kind::kScalar) return line;
   for (const auto& [type, key] : kShown) {
     if (type != text_of(schema.at("type")) || !schema.contains(key)) continue;
-    line += fmt::format("{}{}: {}", line.empty() ? "" : ", ", key, python_scalar(schema.at(key)));
+    line += fmt::format("{}{}: {}", line.empty() ? "" : ", ", key, python_str(schema.at(key)));
   }
   return line;
 }
@@ -122,7 +120,7 @@ std::string enum_member(const Schema& value, std::string_view type) {
     require(type != "number" || value.is_number() || value.is_boolean());
     require(type != "integer" || value.is_number_integer() || value.is_boolean());
   }
-  return value.is_string() ? fmt::format("\"{}\"", text_of(value)) : python_scalar(value);
+  return value.is_string() ? fmt::format("\"{}\"", text_of(value)) : python_repr(value);
 }
 
 std::string_view reference_name(const Schema& schema) {
@@ -150,7 +148,8 @@ struct Definitions {
     if (kind != Kind::kReference) return;
     const std::string_view target = text_of(schema.at("$ref"));
     refers_to_root = refers_to_root || target == "#";
-    require(target == "#" || (target.starts_with("#/$defs/") && by_name.contains(reference_name(schema))));
+    const auto found = by_name.find(reference_name(schema));
+    require(target == "#" || (target.starts_with("#/$defs/") && found != by_name.end() && found->second->is_object()));
   }
 
   std::vector<std::string_view> names;  // In the order found.
@@ -287,7 +286,7 @@ class Writer {
     annotate(schema, depth);
     if (const Schema& value = member(schema, "default"); !value.is_null()) {
       comment(
-          "Default: " + (value.is_boolean() ? python_scalar(value) : python_json(value, JsonSpacing::kAfterSeparators)),
+          "Default: " + (value.is_boolean() ? python_repr(value) : python_json(value, JsonSpacing::kAfterSeparators)),
           depth);
     }
     indent(depth);

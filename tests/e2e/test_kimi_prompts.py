@@ -235,6 +235,11 @@ def test_k2_declares_tools_in_typescript(k2):
     assert text(k2, tools=tools).startswith(f"<|im_system|>tool_declare<|im_middle|>{DECLARATIONS}<|im_end|>")
 
 
+def test_k2_spells_lists_and_objects_as_python_does(k2):
+    value = [{"a": None, "b'": [True, 1e-7, 2.0]}, "'\"\\", "é \t\n\r\0\x7f\xa0\u200b\U0001f600\U000e0001", [], {}]
+    assert f"  a?: {value} | 1\n" in text(k2, tools=[tool({"properties": {"a": {"enum": [value, 1]}}})])
+
+
 @pytest.mark.parametrize("schema", [{"oneOf": [{}]}, {"description": "a"}, {"$ref": "#/definitions/a"}, 7])
 def test_k2_shows_json_if_one_schema_has_no_typescript_form(k2, schema):
     tools = [tool({}, "g"), tool({"properties": {"a": schema}})]
