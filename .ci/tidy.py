@@ -19,7 +19,7 @@ from pathlib import Path
 
 CLANG = "clang++-22"
 CLANG_TIDY = "clang-tidy-22"
-COMMON_HEADERS = ".ci/include/common_headers.h"
+COMMON_HEADERS = ".ci/common_headers.h"
 
 
 def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
@@ -29,7 +29,8 @@ def clang_cuda_command(nvcc_command: list[str]) -> list[str]:
     return [
         CLANG,
         *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"),
-        *(f"-isystem{toolkit}/include/cccl", "-isystem.ci/include"),
+        f"-isystem{toolkit}/include/cccl",
+        "-D_CG_CLUSTER_INTRINSICS_AVAILABLE",  # Cooperative groups offers clusters unasked only to nvcc.
         *(word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))),
     ]
 

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <type_traits>
 
 namespace headrace {
@@ -12,8 +13,8 @@ namespace headrace {
 int parse_count(std::string_view flag, std::string_view text, int most) {
   static const Choices<double> kUnits{{"", 1}, {"k", 1e3}, {"K", 0x1p10}, {"m", 1e6}, {"M", 0x1p20}};
   double number = 0;
-  const char* end = text.data() + text.size();
-  const auto unit = kUnits.find(std::string_view(std::from_chars(text.data(), end, number).ptr, end));
+  const char* end = std::to_address(text.end());
+  const auto unit = kUnits.find(std::string_view(std::from_chars(std::to_address(text.begin()), end, number).ptr, end));
   const double count = unit != kUnits.end() ? number * unit->second : 0;
   if (count >= 1 && count <= most && std::abs(count - std::round(count)) < 1e-6)
     return static_cast<int>(std::round(count));
@@ -24,8 +25,8 @@ int parse_count(std::string_view flag, std::string_view text, int most) {
 template <typename T>
 T Flags::parse_number(std::string_view flag, std::string_view text, T least, T most) {
   T number{};
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  const char* end = std::to_address(text.end());
+  const auto [stop, error] = std::from_chars(std::to_address(text.begin()), end, number);
   if (error == std::errc() && stop == end && number >= least && number <= most) return number;
   throw UsageError(fmt::format("{} must be a {}number from {} to {}, and is `{}`", flag,
                                std::is_integral_v<T> ? "whole " : "", least, most, text));

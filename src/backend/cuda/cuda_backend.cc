@@ -184,7 +184,7 @@ class CudaBackend final : public Backend {
 }  // namespace
 }  // namespace headrace::cuda
 
-extern "C" __attribute__((visibility("default"))) const headrace::BackendPlugin headrace_backend_plugin{
+extern "C" __attribute__((visibility("default"))) constexpr headrace::BackendPlugin headrace_backend_plugin{
     .why_unavailable = headrace::cuda::why_no_gpu,
     .make = [](const headrace::Model& model, const headrace::BackendOptions& options)
         -> std::unique_ptr<headrace::Backend> { return std::make_unique<headrace::cuda::CudaBackend>(model, options); },

@@ -51,7 +51,7 @@ Matrix take_last_group(Matrix& matrix) {
   Matrix last = matrix;
   last.groups = 1;
   last.data = static_cast<const std::byte*>(matrix.data) + code_bytes(matrix.format, rows * matrix.cols);
-  if (is_fp8(matrix.format)) last.scales += scales / sizeof(float);
+  if (is_fp8(matrix.format)) last.scales += scales / int64_t{sizeof(float)};
   if (is_4bit(matrix.format)) last.group_scales = static_cast<const std::byte*>(matrix.group_scales) + scales;
   return last;
 }
