@@ -143,7 +143,7 @@ def device_microseconds(calls: Sequence[Call], replays: int, between: Callable[[
     torch.cuda.synchronize()
     del results, graph
     torch.cuda.empty_cache()
-    time.sleep(0.1)  # A timing that follows the release of memory at once comes out up to 5% slow.
+    time.sleep(0.03)  # A timing that follows the release of memory at once comes out up to 5% slow.
     return float(sum(start.elapsed_time(end) for start, end in spans[1:]) * 1e3 / replays / len(calls))
 
 
