@@ -19,15 +19,25 @@ endif()
 
 file(GLOB files "${source}/cpp/*.cc" "${source}/cpp/converter_ext/*.cc" "${source}/cpp/support/*.cc")
 
-# Its automata for regular expressions allow too much or are slow, so a corrected copy of that file is built.
-file(READ "${source}/cpp/fsm_builder.cc" builder)
+# Its automata allow too much or are slow, so corrected copies of two files are built.
 function(correct wrong right)
-  string(REPLACE "${wrong}" "${right}" changed "${builder}")
-  if(changed STREQUAL builder)
+  string(REPLACE "${wrong}" "${right}" changed "${text}")
+  if(changed STREQUAL text)
     message(FATAL_ERROR "${source} is not the XGrammar of deps/xgrammar.lock")
   endif()
-  set(builder "${changed}" PARENT_SCOPE)
+  set(text "${changed}" PARENT_SCOPE)
 endfunction()
+
+function(use_corrected name)
+  set(copy "${PROJECT_BINARY_DIR}/xgrammar/${name}")
+  file(WRITE "${copy}.new" "${text}")
+  file(COPY_FILE "${copy}.new" "${copy}" ONLY_IF_DIFFERENT)
+  set_source_files_properties("${copy}" PROPERTIES INCLUDE_DIRECTORIES "${source}/cpp")
+  list(REMOVE_ITEM files "${source}/cpp/${name}")
+  set(files ${files} "${copy}" PARENT_SCOPE)
+endfunction()
+
+file(READ "${source}/cpp/fsm_builder.cc" text)
 # `x?` and `x{n,}` could enter x in the middle: `(ab+)?` matched "b".
 correct("child.Optional()" "FSMWithStartEnd::Union({child, FSMWithStartEnd(FSM(1), 0, {0}, false)})")
 correct("// Handling {n,}" [[if (!has_upper_bound) {
@@ -44,13 +54,15 @@ correct([[if (high > kMax1ByteUnicode) {
     for (CodepointRange valid : {CodepointRange{0x80, 0x7FF}, {0x800, 0xD7FF}, {0xE000, 0xFFFF}, {0x10000, 0x10FFFF}}) {
       const uint32_t multi_byte_low = std::max(low, valid.first), high = std::min(highest, valid.second);
       if (multi_byte_low > high) continue;]])
-set(corrected "${PROJECT_BINARY_DIR}/xgrammar/fsm_builder.cc")
-file(WRITE "${corrected}.new" "${builder}")
-file(COPY_FILE "${corrected}.new" "${corrected}" ONLY_IF_DIFFERENT)
-set_source_files_properties("${corrected}" PROPERTIES INCLUDE_DIRECTORIES "${source}/cpp")
-list(REMOVE_ITEM files "${source}/cpp/fsm_builder.cc")
+use_corrected(fsm_builder.cc)
 
-add_library(xgrammar STATIC EXCLUDE_FROM_ALL ${files} "${corrected}")
+file(READ "${source}/cpp/grammar_functor.cc" text)
+# A class in EBNF matched surrogates too.
+correct("{0x7F, 0x7FF, 0xFFFF, 0x10FFFF}" "{0x7F, 0x7FF, 0xD7FF, 0xFFFF, 0x10FFFF}")
+correct("low = end + 1;" "low = end == 0xD7FF ? 0xE000 : end + 1;")
+use_corrected(grammar_functor.cc)
+
+add_library(xgrammar STATIC EXCLUDE_FROM_ALL ${files})
 target_include_directories(xgrammar SYSTEM PUBLIC "${source}/include" "${source}/3rdparty/dlpack/include"
                                                   "${source}/3rdparty/picojson"
                                            INTERFACE "${source}/cpp")

@@ -119,6 +119,26 @@ TEST_F(GrammarTest, ACountedClassTakesTheTokensThatFit) {
   EXPECT_THAT(allowed_by(masks_of(*constraint)), AllOf(Contains(kA), Not(Contains(kAa)), Contains('!')));
 }
 
+// The bounds are those of the Unicode standard's table of well-formed byte sequences.
+TEST_F(GrammarTest, AClassTakesOnlyUtf8) {
+  for (const char* rules : {"root ::= [^a]", "root ::= [^a]*", "root ::= [^a]{2,200}", R"(root ::= [b-\U0010ffff]+)"}) {
+    const auto grammar = compiler.compile(ebnf(rules));
+    const auto high_bytes_after = [&](std::vector<Token> bytes) {
+      const auto constraint = grammar->start();
+      for (const Token byte : bytes) constraint->advance(byte);
+      bytes = allowed_by(masks_of(*constraint));
+      std::erase_if(bytes, [](Token token) { return token < 0x80 || token > 0xFF; });
+      return std::pair(bytes.at(0), bytes.back());
+    };
+    EXPECT_EQ(high_bytes_after({}), std::pair(0xC2, 0xF4)) << rules;
+    EXPECT_EQ(high_bytes_after({0xE0}), std::pair(0xA0, 0xBF)) << rules;
+    EXPECT_EQ(high_bytes_after({0xED}), std::pair(0x80, 0x9F)) << rules;
+    EXPECT_EQ(high_bytes_after({0xEE}), std::pair(0x80, 0xBF)) << rules;
+    EXPECT_EQ(high_bytes_after({0xF0}), std::pair(0x90, 0xBF)) << rules;
+    EXPECT_EQ(high_bytes_after({0xF4}), std::pair(0x80, 0x8F)) << rules;
+  }
+}
+
 TEST_F(GrammarTest, TheEndTokensSpellingCompletesNothing) {
   const auto constraint = compiler.compile(ebnf("root ::= text \">\"\ntext ::= TagDispatch()"))->start();
   EXPECT_THAT(allowed_by(masks_of(*constraint)), Not(Contains(kEnd)));
