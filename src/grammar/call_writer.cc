@@ -76,6 +76,7 @@ class CallWriter {
   CallRule write(std::string_view name) {
     if (format_ == kQwen3Xml) find_literal_starts();
     std::vector<Expression> ways;
+    ways.reserve(records_.size());
     for (const ObjectOption* record : records_) ways.push_back(arguments(*record));
     return {ebnf_.rule(call(name, either(ways))), std::move(parameters_)};
   }
@@ -157,7 +158,7 @@ class CallWriter {
 
   // <parameter=cmd>\nmake\n</parameter>\n
   MemberForm xml_form(const ObjectOption& record) {
-    const auto element = [this](const Expression& key, const std::vector<Expression>& ways) {
+    const auto element = [](const Expression& key, const std::vector<Expression>& ways) {
       return fmt::format(R"("<parameter=" {} ">\n" {} "\n")", key, either(ways));
     };
     MemberForm form{.end = ebnf_.markup("</function>\n</tool_call>"),
@@ -299,8 +300,8 @@ std::vector<std::string_view> call_openings(ToolFormat format) {
 }
 
 Expression write_content_without_calls(ToolFormat format, std::vector<std::string_view> excluded, Ebnf& ebnf) {
-  std::ranges::copy(call_openings(format), std::back_inserter(excluded));
-  const Expression text = ebnf.free_text(excluded);
+  excluded.append_range(call_openings(format));
+  Expression text = ebnf.free_text(excluded);
   if (format != kLlama4Json && format != kLlama4Pythonic) return text;
   // No marker announces these calls, so content must not begin as one does.
   return maybe(character_but(format == kLlama4Json ? " \t\r\n<{" : " \t\r\n<[") + " " + text);

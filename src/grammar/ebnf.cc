@@ -12,9 +12,7 @@ namespace headrace {
 namespace {
 
 std::string ascii_ranges(std::string_view ascii, bool among) {
-  const auto counts = [&](int code) {
-    return code < 0x80 && (ascii.find(static_cast<char>(code)) != ascii.npos) == among;
-  };
+  const auto counts = [&](int code) { return code < 0x80 && ascii.contains(static_cast<char>(code)) == among; };
   std::string ranges;
   for (int code = 0; code < 0x80; ++code) {
     if (!counts(code)) continue;

@@ -17,6 +17,7 @@ namespace {
 // Each character that a string must have, or that a pattern counts, costs a walk over the vocabulary to compile.
 constexpr size_t kMostCountedUnlessStrict = 256;
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): constant tables.
 const std::set<std::string_view> kTypes{"array", "boolean", "integer", "null", "number", "object", "string"};
 
 const std::map<std::string_view, std::vector<std::string_view>> kKeywordsOfTypes{
@@ -30,6 +31,7 @@ const Json kNull = nullptr;
 const Json kTrue = true;
 const Json kFalse = false;
 const Json kAnyString{{"type", "string"}};
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 void expect(bool holds, std::string_view keyword, std::string_view what) {
   if (!holds) throw GrammarError(fmt::format("is not a valid schema: `{}` must be {}", keyword, what));

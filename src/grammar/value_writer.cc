@@ -157,7 +157,7 @@ Expression ValueWriter::members(const ObjectOption& record, const MemberForm& fo
   std::vector<Member> ordered = record.members;
   if (style_.required_first) std::ranges::stable_partition(ordered, &Member::required);
   for (const Member& member : std::views::reverse(ordered)) {
-    const Expression from_here = ebnf_.rule(form.declared(member) + " " + later);
+    const Expression from_here = ebnf_.rule(fmt::format("{} {}", form.declared(member), later));
     const auto or_else = [&](const Expression& skipped) { return member.required ? "" : " | " + skipped; };
     first = ebnf_.rule(from_here + or_else(first));
     later = ebnf_.rule(separated(from_here) + or_else(later));

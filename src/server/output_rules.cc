@@ -15,8 +15,10 @@
 namespace headrace {
 namespace {
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): constant tables.
 const Json kAnyObject{{"type", "object"}};
 const Json kNoParameters{{"properties", Json::object()}};
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 const Json& parameters_of(const CallableTool& tool) {
   return tool.parameters ? *tool.parameters.object() : kNoParameters;
