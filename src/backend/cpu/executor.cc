@@ -8,8 +8,8 @@
 namespace headrace::cpu {
 namespace {
 
-// Enough tasks for the threads to end together, but each with enough panels to repay converting its activations.
-constexpr int kTasksPerThread = 6;
+// Tasks start large, to repay converting their activations and starting to fetch their weights, and end small, so that
+// the threads end together.
 constexpr int kMaxPanelsPerTask = 16;
 
 // The size of the pieces that divide `count` most evenly with none above `most`.
@@ -46,19 +46,18 @@ void Executor::divide(std::span<const T> products, Shape shape) {
     const Product& product = std::invoke(shape, element);
     units += ceil_div(product.tokens, Workspace::kRows) * product.matrix->panels();
   }
-  const int most_panels = std::clamp(units / (kTasksPerThread * pool_.size()), 1, kMaxPanelsPerTask);
 
   tasks_.clear();
   for (int index = 0; index < std::ssize(products); ++index) {
     const Product& product = std::invoke(shape, products[index]);
     if (product.tokens == 0) continue;
     const int panels = product.matrix->panels();
-    const int panel_step = even_piece(panels, most_panels);
     const int token_step = even_piece(product.tokens, Workspace::kRows);
-    for (int panel = 0; panel < panels; panel += panel_step) {
+    for (int panel = 0; panel < panels; panel = tasks_.back().end_panel) {
+      const int panel_step = std::clamp(units / (2 * pool_.size()), 1, std::min(kMaxPanelsPerTask, panels - panel));
       for (int token = 0; token < product.tokens; token += token_step) {
-        tasks_.push_back(
-            {index, token, std::min(token_step, product.tokens - token), panel, std::min(panel + panel_step, panels)});
+        tasks_.push_back({index, token, std::min(token_step, product.tokens - token), panel, panel + panel_step});
+        units -= panel_step;
       }
     }
   }

@@ -98,13 +98,17 @@ void Network::run_pass(std::byte* arena) {
   turns_.clear();
 }
 
-// The table is read where it lies, so only the rows in use ever become resident.
+// The table is read where it lies, so only the rows in use become resident, and none if the head has them all.
 void Network::embed(const Pass& pass) {
+  const Weight& table = model_.embedding.table;
+  const bool is_in_head = model_.logits.head.name == table.name && !model_.logits.head.slice;
   for (size_t index = 0; index < segments_.size(); ++index) {
     const Segment& segment = segments_[index];
     executor_.for_tokens(segment.tokens, [&](int i) {
-      read_row(model_.embedding.table, turns_[index]->token(segment.done() + i),
-               pass.residual[segment.first_token + i]);
+      const Token token = turns_[index]->token(segment.done() + i);
+      float* out = pass.residual[segment.first_token + i];
+      if (is_in_head) return read_row(*head_->matrix(), token, out);
+      read_row(table, token, out);
     });
   }
 }

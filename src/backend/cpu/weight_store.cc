@@ -13,6 +13,15 @@
 namespace headrace::cpu {
 namespace {
 
+// So much of a file is packed before it is released, and is thus in memory twice.
+constexpr int64_t kPieceBytes = 8 << 20;
+constexpr int kBandsPerThread = 2;  // In a piece, at least.
+
+template <typename T>
+T& weight_at(const Matrix& matrix, int output, int input) {
+  return reinterpret_cast<T*>(matrix.strip_of(output))[panel_index<T>(input, output % kStripWidth, kStripWidth)];
+}
+
 int64_t value_bytes(const Matrix& matrix) { return matrix.panels() * matrix.panel_bytes(); }
 
 int64_t total_bytes(const Matrix& matrix) {
@@ -48,12 +57,9 @@ Band read_band(const Weight& weight, Slice slice, const Matrix& matrix, int inde
 template <typename T, typename Encode>
 void pack_block(const Band& band, int first, int end, const Matrix& matrix, Encode encode) {
   for (int row = 0; row < band.outputs; ++row) {
-    const int output = band.first_output + row;
-    T* panel = matrix.panel<T>(output / kPanelWidth);
+    T* column = &weight_at<T>(matrix, band.first_output + row, 0);
     const float* values = band.values[row];
-    for (int input = first; input < end; ++input) {
-      panel[panel_index<T>(input, output % kPanelWidth)] = encode(values[input]);
-    }
+    for (int input = first; input < end; ++input) column[panel_index<T>(input, 0, kStripWidth)] = encode(values[input]);
   }
 }
 
@@ -80,6 +86,26 @@ void pack_band(const Band& band, const Matrix& matrix) {
       const float scale = matrix.block_scale(band.first_output, first) = block_scale(band, first, end);
       pack_block<uint8_t>(band, first, end, matrix, [scale](float value) { return to_e4m3_code(value / scale); });
     }
+  }
+}
+
+// Whether the stored rows already consist of the matrix's words.
+bool has_words(const Weight& weight, Slice slice) {
+  const auto* stored = std::get_if<StoredValues>(&weight.values);
+  return stored != nullptr && stored->dtype == DType::kBFloat16 && weight.format == WeightFormat::kBFloat16 &&
+         weight.cols % 2 == 0 && !slice.transposed;
+}
+
+// Moves the words of a band into their places, unchanged.
+void copy_words(const Weight& weight, Slice slice, const Matrix& matrix, int index, std::vector<float>& buffer) {
+  const int words = matrix.inputs / 2;
+  const int end = std::min((index + 1) * kScaleBlock, matrix.outputs);
+  buffer.resize(int64_t{kStripWidth} * words);
+  for (int first = index * kScaleBlock; first < end; first += kStripWidth) {
+    const int outputs = std::min(kStripWidth, end - first);
+    read_stored(weight, slice.first_row + first, outputs, reinterpret_cast<std::byte*>(buffer.data()));
+    std::ranges::fill(std::span(buffer).subspan(outputs * words), 0.0F);
+    interleave({buffer.data(), words}, words, reinterpret_cast<float*>(matrix.strip_of(first)));
   }
 }
 
@@ -110,14 +136,22 @@ void copy_band(const Weight& weight, const Matrix& matrix, int index) {
   const auto is_nan = [](std::byte code) { return (code | std::byte{0x80}) == std::byte{0xFF}; };
   for (int output = first; output < first + outputs; ++output) {
     read_codes(weight, output, 1, codes.data());
-    std::byte* column = matrix.panel<std::byte>(output / kPanelWidth) + output % kPanelWidth;
-    for (size_t i = 0; i < codes.size(); ++i) column[i * kPanelWidth] = codes[i];
+    std::byte* column = &weight_at<std::byte>(matrix, output, 0);
+    for (size_t i = 0; i < codes.size(); ++i) column[i * kStripWidth] = codes[i];
     const bool has_nan = is_fp8(matrix.format) && std::ranges::any_of(codes, is_nan);
     copy_scales(&scales[(output - first) * scale_stride], has_nan, output, matrix);
   }
 }
 
-void release_source(const Weight& weight, Slice slice) {
+void load_band(const Weight& weight, Slice slice, const Matrix& matrix, int band, std::vector<float>& buffer) {
+  if (is_packed(weight)) return copy_band(weight, matrix, band);
+  if (has_words(weight, slice)) return copy_words(weight, slice, matrix, band, buffer);
+  pack_band(read_band(weight, slice, matrix, band, buffer), matrix);
+}
+
+// Releases what the outputs [first, end) were read from.
+void release_source(const Weight& weight, Slice slice, int first, int end) {
+  if (!slice.transposed) slice = {slice.first_row + first, std::min(end, slice.rows) - first};
   for (const auto bytes : mapped_bytes(weight, slice.first_row, slice.rows)) release_mapped(bytes);
 }
 
@@ -143,11 +177,16 @@ void WeightStore::load(ThreadPool& pool, bool from_mapped_files,
     Matrix& matrix = entry.matrix;
     matrix.values = region_.data() + done;
     matrix.scales = matrix.values + value_bytes(matrix);
-    pool.run(ceil_div(matrix.outputs, kScaleBlock), [&](int band, int thread) {
-      if (is_packed(*entry.weight)) return copy_band(*entry.weight, matrix, band);
-      pack_band(read_band(*entry.weight, entry.slice, matrix, band, buffers[thread]), matrix);
-    });
-    if (from_mapped_files) release_source(*entry.weight, entry.slice);
+    const int bands = ceil_div(matrix.outputs, kScaleBlock);
+    const int64_t band_bytes = kScaleBlock / kStripWidth * matrix.strip_bytes();
+    const int piece = std::max(static_cast<int>(kPieceBytes / band_bytes), kBandsPerThread * pool.size());
+    for (int first = 0; first < bands; first += piece) {
+      pool.run(std::min(piece, bands - first), [&](int band, int thread) {
+        load_band(*entry.weight, entry.slice, matrix, first + band, buffers[thread]);
+      });
+      if (from_mapped_files)
+        release_source(*entry.weight, entry.slice, first * kScaleBlock, (first + piece) * kScaleBlock);
+    }
     done += total_bytes(matrix);
     if (on_progress) on_progress(done, bytes_);
   }
@@ -163,6 +202,14 @@ void read_row(const Weight& weight, int row, float* out) {
   read_floats(weight, int64_t{row} * weight.cols, weight.cols, out);
   if (weight.format != WeightFormat::kBFloat16) return;
   for (float& value : std::span(out, weight.cols)) value = hwy::F32FromBF16(hwy::BF16FromF32(value));
+}
+
+void read_row(const Matrix& matrix, int row, float* out) {
+  for (int input = 0; input < matrix.inputs; ++input) {
+    out[input] = matrix.format == WeightFormat::kFloat32
+                     ? weight_at<float>(matrix, row, input)
+                     : hwy::F32FromBF16(weight_at<hwy::bfloat16_t>(matrix, row, input));
+  }
 }
 
 }  // namespace headrace::cpu

@@ -49,5 +49,6 @@ std::vector<float> read_vector(const Weight& weight);
 
 // Reads one row, rounded to fp32 or BF16 as the weight's format says.
 void read_row(const Weight& weight, int row, float* out);
+void read_row(const Matrix& matrix, int row, float* out);
 
 }  // namespace headrace::cpu

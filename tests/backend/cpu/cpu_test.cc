@@ -114,6 +114,57 @@ std::vector<float> probe(const Weight& weight, DType activations) {
   return values;
 }
 
+TEST(Matmul, StoredBFloat16IsPackedUnchangedAtRaggedSizes) {
+  constexpr int kOutputs = 149;
+  for (const int inputs : {2, 70, 71}) {
+    std::vector<uint16_t> bits(kOutputs * inputs);
+    for (size_t i = 0; i < bits.size(); ++i) bits[i] = 0x3000 + i;
+    const Weight weight{.rows = kOutputs,
+                        .cols = inputs,
+                        .format = WeightFormat::kBFloat16,
+                        .values = StoredValues{DType::kBFloat16, reinterpret_cast<const std::byte*>(bits.data())}};
+    const std::vector<float> expected = read_vector(weight);
+    for_each_target([&] {
+      const std::vector<float> found = probe(weight, DType::kBFloat16);
+      for (int i = 0; i < weight.size(); ++i) ASSERT_EQ(found[i % inputs * kOutputs + i / inputs], expected[i]) << i;
+    });
+  }
+}
+
+// Each count of tokens has its own tiles, and the smallest ones decode packed weights in their registers.
+TEST(Matmul, ATokensBitsDoNotDependOnHowManyOthersThereAre) {
+  constexpr int kOutputs = 131;
+  constexpr int kInputs = Workspace::kDepth + 2 * kScaleGroup;
+  constexpr int kTokens = 13;
+  Executor executor(2);
+  ScratchPlan plan;
+  const Buffer in_buffer = plan.add(kTokens, kInputs);
+  const Buffer out_buffer = plan.add(2 * kTokens, kOutputs);
+  executor.allocate(plan.bytes());
+  const Rows in = executor.rows(in_buffer);
+  const Rows among_all = executor.rows(out_buffer);
+  const Rows among_few = among_all.from(kTokens);
+  for (int i = 0; i < kTokens * in.stride; ++i) in.data[i] = random_unit(1, i) - 0.5F;
+
+  using enum WeightFormat;
+  for (const WeightFormat format : {kFloat32, kBFloat16, kFp8Block, kFp8Channel, kInt4, kMxfp4}) {
+    for (const DType activations : {DType::kFloat32, DType::kBFloat16}) {
+      const Weight weight{.rows = kOutputs, .cols = kInputs, .format = format, .values = RandomValues{2, 0, 1}};
+      WeightStore store(activations);
+      const Matrix* matrix = store.add(weight);
+      store.load(executor.pool(), false, {});
+      for_each_target([&] {
+        executor.multiply({{matrix, in, among_all, kTokens}});
+        for (int tokens = 1; tokens < kTokens; ++tokens) {
+          executor.multiply({{matrix, in, among_few, tokens}});
+          ASSERT_TRUE(std::equal(among_few[0], among_few[tokens], among_all[0]))
+              << static_cast<int>(format) << ", " << tokens;
+        }
+      });
+    }
+  }
+}
+
 TEST(Matmul, PackedFormatsDecodeEveryCodeUnderItsOwnScale) {
   constexpr int kOutputs = 131;
   constexpr int kInputs = Workspace::kDepth + 2 * kScaleGroup;
@@ -153,6 +204,20 @@ TEST(Matmul, ANanCodeOrScaleShowsInItsOutput) {
   EXPECT_THAT(first_value(WeightFormat::kFp8Channel, 1.0F), ::testing::IsNan());
   EXPECT_THAT(first_value(WeightFormat::kMxfp4, uint8_t{255}), ::testing::IsNan());
   EXPECT_EQ(first_value(WeightFormat::kMxfp4, uint8_t{0}), -6 * 0x1p-127F);
+}
+
+TEST(Exponential, IsWithinOneUnitInTheLastPlaceAndKeepsItsLimits) {
+  std::vector<float> x(10'001);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = 175 * random_unit(1, i) - 87;
+  const std::vector<float> limits = {-INFINITY, -100, 0, NAN, INFINITY};
+  for_each_target([&] {
+    std::vector<float> powers(x.size());
+    exponentiate(x, 0, 1, powers.data());
+    for (size_t i = 0; i < x.size(); ++i) ASSERT_NEAR(powers[i] / std::exp(double{x[i]}), 1, 0x1p-23) << x[i];
+    exponentiate(limits, 0, 1, powers.data());
+    EXPECT_THAT(std::span(powers).first(4), ::testing::ElementsAre(0, 0, 1, ::testing::IsNan()));
+    EXPECT_TRUE(powers[4] > 1e38F && std::isfinite(powers[4]));
+  });
 }
 
 Scores run_text(const Model& model) {

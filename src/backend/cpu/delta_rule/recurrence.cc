@@ -66,9 +66,10 @@ HWY_INLINE Vector softplus(Vector x) {
 // exp(g), for each key channel.
 void read_decay(const Operation& operation, int token, int head, float* out) {
   const Decay& decay = operation.decay;
+  const int count = decay.per_channel ? kHeadSize : kLanes;  // Of the channels that are worked out.
   const auto read = [&](Type type, const void* data, int64_t first, float* channels) HWY_ATTR {
     if (decay.per_channel) return read_head(type, data, first + head * kHeadSize, channels);
-    std::fill_n(channels, kHeadSize, read_scalar(type, data, first + head));
+    std::fill_n(channels, kLanes, read_scalar(type, data, first + head));
   };
   read(operation.type, decay.input.data, token * decay.input.stride, out);
 
@@ -76,14 +77,15 @@ void read_decay(const Operation& operation, int token, int head, float* out) {
     alignas(64) float bias[kHeadSize] = {};
     if (decay.bias != nullptr) read(decay.bias_type, decay.bias, 0, bias);
     const Vector rate = splat(std::exp(decay.log_rate[head]));
-    for (int i = 0; i < kHeadSize; i += kLanes) {
+    for (int i = 0; i < count; i += kLanes) {
       const Vector x = hn::Add(load(out + i), load(bias + i));
       store(decay.lower_bound < 0 ? hn::Mul(splat(decay.lower_bound), sigmoid(hn::Mul(rate, x)))
                                   : hn::Mul(hn::Neg(rate), softplus(x)),
             out + i);
     }
   }
-  for (int i = 0; i < kHeadSize; i += kLanes) store(exponential(load(out + i)), out + i);
+  for (int i = 0; i < count; i += kLanes) store(exponential(load(out + i)), out + i);
+  for (int i = count; i < kHeadSize; i += kLanes) store(load(out), out + i);
 }
 
 void read_token(const Operation& operation, int index, int head, Token& token, Record& record) {

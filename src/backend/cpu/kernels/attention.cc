@@ -57,6 +57,18 @@ void append_as(const KvCache& cache, int position, int tokens, Rows keys, Rows v
   }
 }
 
+// A tile has the outputs of each step side by side.
+Strips strips_of(const void* panel, int width) {
+  return {static_cast<const std::byte*>(panel), kStripWidth * sizeof(float), width * int64_t{sizeof(float)}};
+}
+
+// A panel with so many inputs, as equal parts to be fetched side by side.
+template <typename T>
+Strips parts_of(const T* panel, int depth) {
+  return {reinterpret_cast<const std::byte*>(panel), depth * int64_t{kStripWidth * sizeof(T)},
+          kStripWidth * sizeof(float)};
+}
+
 // Turns the leading channels of a tile's keys into a panel of values.
 template <typename T>
 const T* transpose_keys(const T* keys, int tokens, int value_size, T* values) {
@@ -80,16 +92,11 @@ struct RunningSoftmax {
   // Replaces the scores by their weights, and rescales the weighted `sums` to match. Scores outside [first, end), which
   // is not empty, may be anything, and get the weight zero.
   HWY_INLINE void add(float* scores, int first, int end, std::span<float> sums) {
-    Vector masked[kTileTokens / kLanes];
+    if (first > 0) std::fill(scores, scores + first, -INFINITY);
+    if (end < kTileTokens) std::fill(scores + end, scores + kTileTokens, -INFINITY);
     Vector maximum = splat(largest);
-    HWY_UNROLL(4)
-    for (int i = 0; i < kTileTokens; i += kLanes) {
-      const Vector index = hn::Iota(Floats(), i);
-      const auto is_visible =
-          hn::And(hn::Ge(index, splat(static_cast<float>(first))), hn::Lt(index, splat(static_cast<float>(end))));
-      masked[i / kLanes] = hn::IfThenElse(is_visible, load(scores + i), splat(-INFINITY));
-      maximum = hn::Max(maximum, masked[i / kLanes]);
-    }
+    HWY_UNROLL(8)
+    for (int i = 0; i < kTileTokens; i += kLanes) maximum = hn::Max(maximum, load(scores + i));
     if (!hn::AllTrue(Floats(), hn::Le(maximum, splat(largest)))) {
       const float raised = hn::ReduceMax(Floats(), maximum);
       const Vector factor = exponential(splat(largest - raised));
@@ -100,7 +107,7 @@ struct RunningSoftmax {
     Vector sum = splat(0);
     HWY_UNROLL(4)
     for (int i = 0; i < kTileTokens; i += kLanes) {
-      const Vector weights = exponential(hn::Sub(masked[i / kLanes], splat(largest)));
+      const Vector weights = exponential(hn::Sub(load(scores + i), splat(largest)));
       store(weights, scores + i);
       sum = hn::Add(sum, weights);
     }
@@ -130,7 +137,6 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
   };
   const int stride = operand_stride(shape.key_size);
   auto* operands = reinterpret_cast<Operand<T>*>(workspace.operands);
-  auto* probabilities = reinterpret_cast<Operand<T>*>(workspace.probabilities);
   const Rows scores{workspace.scores, kTileTokens};
   const Rows sums{workspace.sums, round_up(shape.value_size, kPanelWidth)};
   RunningSoftmax softmax[Workspace::kRows];
@@ -153,37 +159,39 @@ void attend_as(const KvCache& cache, const Queries& queries, Workspace& workspac
     const int tokens = std::min(kTileTokens, end - start);
     multiply_panel<T>({.operands = operands,
                        .operand_stride = stride,
-                       .panel = tile.keys,
+                       .panel = strips_of(tile.keys, kTileTokens),
                        .depth = shape.key_size,
                        .scale = shape.scale,
                        .out = scores,
-                       .next = next.keys},
+                       .next = parts_of(next.keys, shape.key_size)},
                       first_row, end_row);
     for (int row = first_row; row < end_row; ++row) {
       softmax[row].add(scores[row], seen[row].first - start, seen[row].end - start,
                        {sums[row], static_cast<size_t>(sums.stride)});
-      to_operands(scores[row], kTileTokens, probabilities + row * kTileTokens);
+      if constexpr (!std::is_same_v<Operand<T>, float>) {
+        to_operands(scores[row], kTileTokens, reinterpret_cast<Operand<T>*>(scores[row]));
+      }
     }
     const T* values = shape.values_in_keys
                           ? transpose_keys(tile.keys, tokens, shape.value_size, reinterpret_cast<T*>(workspace.panel))
                           : tile.values;
     for (int channel = 0; channel < shape.value_size; channel += kPanelWidth) {
-      multiply_panel<T>({.operands = probabilities,
-                         .operand_stride = kTileTokens,
-                         .panel = values + panel_index<T>(0, channel),
-                         .width = shape.value_size,
-                         .depth = tokens,
-                         .accumulates = true,
-                         .out = sums.from(0, channel),
-                         .next = shape.values_in_keys ? values : next.values + channel * kTileTokens},
-                        first_row, end_row);
+      multiply_panel<T>(
+          {.operands = reinterpret_cast<const Operand<T>*>(scores.data),
+           .operand_stride = kTileTokens * sizeof(float) / sizeof(Operand<T>),
+           .panel = strips_of(values + panel_index<T>(0, channel), shape.value_size),
+           .depth = tokens,
+           .accumulates = true,
+           .out = sums.from(0, channel),
+           .next = parts_of(shape.values_in_keys ? values : next.values + channel * kTileTokens, kTileTokens)},
+          first_row, end_row);
     }
   }
 
   for (int row = 0; row < queries.count; ++row) {
     float* out = head_of(queries.out, row, shape.value_size);
     for (int i = 0; i < shape.value_size; i += kLanes) {
-      hn::StoreN(hn::Div(load(sums[row] + i), splat(softmax[row].total)), Floats(), out + i, shape.value_size - i);
+      store_some(hn::Div(load(sums[row] + i), splat(softmax[row].total)), out + i, shape.value_size - i);
     }
   }
 }

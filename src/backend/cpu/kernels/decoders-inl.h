@@ -21,6 +21,11 @@ using Shorts = hn::Rebind<int16_t, Floats>;
 
 struct InputPair {
   Vector even, odd;
+
+  // As a panel of BF16 keeps them.
+  HWY_INLINE Vector words() const {
+    return hn::Or(hn::BitCast(Floats(), hn::ShiftRight<16>(hn::BitCast(Words(), even))), odd);
+  }
 };
 
 HWY_INLINE hn::Vec<Shorts> load_signed(const uint8_t* codes) {
@@ -45,7 +50,7 @@ struct E4m3Codes {
   static HWY_INLINE Vector widen(const uint8_t* codes) {
     return from_fp16_fields(hn::ShiftLeft<7>(load_signed(codes)), 0xBF80);
   }
-  static HWY_INLINE InputPair pair(const uint8_t* codes) { return {widen(codes), widen(codes + kPanelWidth)}; }
+  static HWY_INLINE InputPair pair(const uint8_t* codes) { return {widen(codes), widen(codes + kStripWidth)}; }
 };
 
 struct Fp8BlockDecoder : E4m3Codes {
@@ -97,6 +102,23 @@ struct Mxfp4Decoder {
     const auto is_extreme = hn::Or(hn::Eq(exponents, hn::Zero(Words())), hn::Eq(exponents, hn::Set(Words(), 255)));
     const auto fraction = hn::IfThenElseZero(is_extreme, hn::Set(Words(), 1 << 22));
     return hn::BitCast(Floats(), hn::Or(hn::ShiftLeft<23>(exponents), fraction));
+  }
+};
+
+// Weights that a tile decodes in its registers, and multiplies by operands of type T.
+template <typename Decoder, typename T>
+struct Code;
+
+template <typename Decoder, typename T>
+struct Reader<Code<Decoder, T>> {
+  using Operand = T;
+  static constexpr int kInputs = 2;
+  static constexpr int kBytes = kInputs * Decoder::kBits / 8;
+
+  static HWY_INLINE Vector read(const std::byte* step, int output, int input) {
+    const InputPair pair = Decoder::pair(reinterpret_cast<const uint8_t*>(step) + output);
+    if constexpr (std::is_same_v<T, BFloat16>) return pair.words();
+    return input == 0 ? pair.even : pair.odd;
   }
 };
 

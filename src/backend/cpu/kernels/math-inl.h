@@ -9,6 +9,8 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <numbers>
+
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 
@@ -17,6 +19,7 @@ using BFloat16 = hwy::bfloat16_t;
 using Float16 = hwy::float16_t;
 
 using Floats = hn::ScalableTag<float>;
+using Words = hn::RebindToUnsigned<Floats>;
 using Vector = hn::Vec<Floats>;
 inline constexpr int kLanes = hn::MaxLanes(Floats());
 
@@ -35,9 +38,29 @@ HWY_INLINE void store(Vector vector, T* out) {
   hn::StoreU(hn::DemoteTo(hn::Rebind<T, Floats>(), vector), hn::Rebind<T, Floats>(), out);
 }
 
-// Saturates below fp32's largest number, gives zero for minus infinity, and keeps NaN.
+// At most `count` values. Masked stores are slow on AMD's processors, so only a row's end takes one.
+HWY_INLINE void store_some(Vector vector, float* out, size_t count) {
+  if (count >= kLanes) return store(vector, out);
+  hn::StoreN(vector, Floats(), out, count);
+}
+
+// Saturates below fp32's largest number, gives zero in place of subnormal results, and keeps NaN. Those limits let it
+// take half the instructions of Highway's, at the same accuracy.
 HWY_INLINE Vector exponential(Vector x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Floats(), hn::Min(x, splat(88))));
+  constexpr float kRounder = 0x1.8p23F + 127;  // A sum with it has a biased exponent in its last bits.
+  constexpr float kLn2High = 0x1.62ep-1F;      // Short enough for its multiples to be exact.
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  x = hn::IfThenElse(hn::Gt(x, splat(88)), splat(88), x);
+
+  // e^x = 2^n e^rest, where |rest| <= ln 2 / 2.
+  const Vector rounded = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(kRounder));
+  const Vector n = hn::Sub(rounded, splat(kRounder));
+  const Vector rest = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+  const Vector power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), rounded)));
+  const auto horner = [rest](Vector sum, float term) HWY_ATTR { return hn::MulAdd(sum, rest, splat(term)); };
+  const Vector high = horner(horner(horner(splat(1.0F / 5040), 1.0F / 720), 1.0F / 120), 1.0F / 24);
+  const Vector series = horner(horner(horner(horner(high, 1.0F / 6), 1.0F / 2), 1), 1);
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
 }
 
 HWY_INLINE Vector sigmoid(Vector x) { return hn::Div(splat(1), hn::Add(splat(1), exponential(hn::Neg(x)))); }

@@ -7,8 +7,9 @@
 
 namespace headrace::cpu {
 
-// A weight matrix as panels, one after another, padded with zeros to whole panels and an even depth. A panel of FP8
-// codes is [input][output], and one of 4-bit codes has a byte for each [pair of inputs][output].
+// A weight matrix as strips, one after another, padded with zeros to whole panels and an even depth. A product with few
+// tokens thus reads memory in several streams, which a core does faster than in one. A strip of FP8 codes is
+// [input][output], and one of 4-bit codes has a byte for each [pair of inputs][output].
 struct Matrix {
   int outputs = 0;
   int inputs = 0;
@@ -18,11 +19,12 @@ struct Matrix {
   std::byte* scales = nullptr;
 
   int panels() const { return ceil_div(outputs, kPanelWidth); }
-  int64_t panel_bytes() const { return code_bytes(format, int64_t{kPanelWidth} * round_up(inputs, 2)); }
+  int64_t strip_bytes() const { return code_bytes(format, int64_t{kStripWidth} * round_up(inputs, 2)); }
+  int64_t panel_bytes() const { return kStrips * strip_bytes(); }
 
-  template <typename T>
-  T* panel(int index) const {
-    return reinterpret_cast<T*>(values + index * panel_bytes());
+  // The strip that has the output, from an even input on.
+  std::byte* strip_of(int output, int input = 0) const {
+    return values + output / kStripWidth * strip_bytes() + code_bytes(format, int64_t{kStripWidth} * input);
   }
 
   // The scale of one weight. Channel and group scales of a panel's outputs are consecutive.
@@ -49,5 +51,8 @@ struct Product {
 
 // Computes the outputs of the panels [first_panel, end_panel), for at most Workspace::kRows tokens.
 void multiply(const Product& product, int first_panel, int end_panel, Workspace& workspace);
+
+// Makes a strip of kStripWidth rows, each of so many words.
+void interleave(Rows rows, int words, float* strip);
 
 }  // namespace headrace::cpu

@@ -7,6 +7,8 @@
 #endif
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
 #include <type_traits>
 
 #include "backend/cpu/kernels/math-inl.h"
@@ -16,14 +18,29 @@
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 
-using Words = hn::RebindToUnsigned<Floats>;
 using Pairs = hn::Repartition<BFloat16, Floats>;
 
-// The type in which activations meet weights of type W: BF16 only where the processor multiplies it natively.
+// How a tile reads a strip of W. It goes in steps, each of which covers kInputs inputs with kBytes for each output.
 template <typename W>
-using Operand = std::conditional_t<HWY_ARCH_X86 && HWY_NATIVE_DOT_BF16 && std::is_same_v<W, BFloat16>, BFloat16, float>;
+struct Reader {
+  // The type in which activations meet the weights: BF16 only where the processor multiplies it natively.
+  using Operand = std::conditional_t<HWY_ARCH_X86 && HWY_NATIVE_DOT_BF16, W, float>;
+  static constexpr int kBytes = 4;
+  static constexpr int kInputs = kBytes / sizeof(W);
 
-// Converts `count` activations, and fills the last pair of vectors with zeros.
+  // The weights of kLanes outputs: for BF16 operands those of both inputs, and otherwise those of the given one.
+  static HWY_INLINE Vector read(const std::byte* step, int output, int input) {
+    const Vector words = load(reinterpret_cast<const float*>(step) + output);
+    if constexpr (std::is_same_v<W, Operand>) return words;
+    const auto pairs = hn::BitCast(Pairs(), words);
+    return input == 0 ? hn::PromoteEvenTo(Floats(), pairs) : hn::PromoteOddTo(Floats(), pairs);
+  }
+};
+
+template <typename W>
+using Operand = typename Reader<W>::Operand;
+
+// Converts `count` activations, and fills the last pair of vectors with zeros. It can work in place.
 template <typename T>
 HWY_INLINE void to_operands(const float* values, int count, T* out) {
   const auto put = [&](Vector low, Vector high, int at) HWY_ATTR {
@@ -47,59 +64,74 @@ HWY_INLINE void to_operands(const float* values, int count, T* out) {
 // A stride for rows of `count` operands that does not map them all to one cache set.
 constexpr int operand_stride(int count) { return round_up(count + 1, 32); }
 
+// Where the strips of a panel lie.
+struct Strips {
+  const std::byte* first;
+  int64_t distance;    // In bytes, from one strip to the next.
+  int64_t step_bytes;  // From one step of a strip to the next.
+};
+
 // out = scale * operands panel, plus what `out` held if `accumulates`, for kPanelWidth outputs.
 template <typename W>
 struct PanelProduct {
   const Operand<W>* operands;
-  int operand_stride;
-  const W* panel;
-  int width = kPanelWidth;  // The outputs that the panel's words are laid out for.
-  int depth;                // With BF16 weights an odd depth is rounded up, so the padding must be zero.
+  int64_t operand_stride;
+  Strips panel;
+  int depth;  // It is rounded up to whole steps, so the padding must be zero.
   float scale = 1;
   const float* output_scales = nullptr;  // If set, one for each output, in place of `scale`.
   bool accumulates = false;
   Rows out;
-  const void* next;         // Weights that the caller needs next, in as many words, to be fetched meanwhile.
-  int next_word_bytes = 4;  // Less if they are compressed.
+  Strips next;  // Weights that the caller needs next, in as many steps without gaps, to be fetched meanwhile.
 };
 
-// Fetches memory at an even pace through the loops of all tiles, so that the wait for it overlaps their arithmetic.
-struct Prefetcher {
-  uintptr_t address;
-  uintptr_t step;
-
-  template <int kLines>
-  HWY_INLINE void advance() {
+// Fetches strips at an even pace through the loops of all tiles, so that the wait for memory overlaps their arithmetic.
+class Prefetcher {
+ public:
+  HWY_INLINE explicit Prefetcher(const Strips& strips) {
     HWY_UNROLL(4)
-    for (int line = 0; line < kLines; ++line, address += step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    }
+    for (int i = 0; i < kStrips; ++i) addresses_[i] = reinterpret_cast<uintptr_t>(strips.first) + i * strips.distance;
   }
+
+  HWY_INLINE void fetch(uintptr_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(addresses_[0]), 0, 2);
+    addresses_[0] += bytes;
+  }
+
+  HWY_INLINE void change_strip() { addresses_ = {addresses_[1], addresses_[2], addresses_[3], addresses_[0]}; }
+
+ private:
+  std::array<uintptr_t, kStrips> addresses_{};
 };
 
-// Adds the products of one word of weights for each output.
+inline constexpr int kTileRows = 6;  // Their sums fill the registers.
+
+// Keeps a sum in its own register. AVX2 has none to spare, and GCC otherwise writes some sums over their factors and
+// then spills one, which costs a third of the speed.
+HWY_INLINE void pin([[maybe_unused]] Vector& sum, [[maybe_unused]] Vector a, [[maybe_unused]] Vector b) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#endif
+}
+
+// Adds the products of one step, for the outputs from `output` on. They start a strip, or lie within one.
 template <int kRows, int kVectors, typename W>
-HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weights, Vector (&sums)[kRows][kVectors]) {
+HWY_INLINE void add_step(const PanelProduct<W>& product, const Operand<W>* operands, const std::byte* step, int output,
+                         Vector (&sums)[kRows][kVectors]) {
   constexpr bool kNative = std::is_same_v<Operand<W>, BFloat16>;
-  constexpr int kParts = std::is_same_v<W, Operand<W>> ? 1 : 2;
+  constexpr int kParts = kNative ? 1 : Reader<W>::kInputs;
   HWY_UNROLL(2)
   for (int part = 0; part < kParts; ++part) {
     Vector words[kVectors];
     HWY_UNROLL(8)
     for (int v = 0; v < kVectors; ++v) {
-      if constexpr (std::is_same_v<W, float>) {
-        words[v] = load(weights + v * kLanes);
-      } else {
-        const auto pairs = hn::LoadU(Pairs(), weights + 2 * v * kLanes);
-        words[v] = kNative     ? hn::BitCast(Floats(), pairs)
-                   : part == 0 ? hn::PromoteEvenTo(Floats(), pairs)
-                               : hn::PromoteOddTo(Floats(), pairs);
-      }
+      const std::byte* strip = step + v * kLanes / kStripWidth * product.panel.distance;
+      words[v] = Reader<W>::read(strip, output % kStripWidth + v * kLanes % kStripWidth, part);
     }
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
       float word;
-      hwy::CopyBytes<sizeof word>(operands + row * stride + part, &word);
+      hwy::CopyBytes<sizeof word>(operands + row * product.operand_stride + part, &word);
       const Vector operand = splat(word);
       HWY_UNROLL(8)
       for (int v = 0; v < kVectors; ++v) {
@@ -109,13 +141,12 @@ HWY_INLINE void add_word(const Operand<W>* operands, int stride, const W* weight
                                                        hn::BitCast(Pairs(), words[v]), sums[row][v], unused);
         } else {
           sums[row][v] = hn::MulAdd(operand, words[v], sums[row][v]);
+          if constexpr (kRows > 1) pin(sums[row][v], operand, words[v]);
         }
       }
     }
   }
 }
-
-inline constexpr int kTileRows = 6;  // Their sums fill the registers.
 
 // With native BF16 products, two more rows whose sums spill cost less than a second tile. Memory streams at full speed
 // only during the first sweep over a panel, and this lets a row with all its drafts get by with one.
@@ -133,21 +164,30 @@ constexpr bool takes_one_sweep(int rows) {
   return rows <= kLoneTileRows<W> && tile_vectors(rows) * kLanes == kPanelWidth;
 }
 
+// The tile fetches its share of the next weights, as one of the product's `rows`.
 template <int kRows, typename W>
-HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_row, Prefetcher prefetcher) {
-  constexpr int kGroup = 4 / sizeof(W);
+HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_row, int rows, Prefetcher prefetcher) {
   constexpr int kVectors = tile_vectors(kRows);
+  // A tall and narrow tile is slow enough for one stream to feed it, and has no time for more instructions.
+  constexpr bool kFetchesOneStrip = kRows >= kTileRows && kVectors * kLanes <= kStripWidth;
+  const int pace =
+      ceil_div(static_cast<int>(product.next.step_bytes) * kRows, rows * ceil_div(kStripWidth, kVectors * kLanes));
   for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
     Vector sums[kRows][kVectors];
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
 
     const Operand<W>* operands = product.operands + first_row * product.operand_stride;
-    const W* weights = product.panel + output * kGroup;
-    for (int input = 0; input < product.depth; input += kGroup, weights += product.width * kGroup) {
-      add_word(operands + input, product.operand_stride, weights, sums);
-      prefetcher.advance<ceil_div(kVectors * kLanes, 16)>();
+    const std::byte* step = product.panel.first + output / kStripWidth * product.panel.distance;
+    for (int input = 0; input < product.depth; input += Reader<W>::kInputs, step += product.panel.step_bytes) {
+      add_step(product, operands + input, step, output, sums);
+      HWY_UNROLL(4)
+      for (int i = 0; i < kVectors * kLanes; i += kStripWidth) {
+        prefetcher.fetch(pace);
+        if constexpr (!kFetchesOneStrip) prefetcher.change_strip();
+      }
     }
+    if constexpr (kFetchesOneStrip) prefetcher.change_strip();
 
     HWY_UNROLL(32)
     for (int i = 0; i < kRows * kVectors; ++i) {
@@ -162,19 +202,20 @@ HWY_NOINLINE Prefetcher multiply_tile(const PanelProduct<W> product, int first_r
 }
 
 template <int kRows, typename W>
-HWY_INLINE void multiply_tiles(const PanelProduct<W>& product, int first, int end, Prefetcher prefetcher) {
-  for (; first + kRows <= end; first += kRows) prefetcher = multiply_tile<kRows>(product, first, prefetcher);
-  if constexpr (kRows > 1) multiply_tiles<kRows - 1>(product, first, end, prefetcher);
+HWY_INLINE void multiply_tiles(const PanelProduct<W>& product, int first, int end, int rows, Prefetcher prefetcher) {
+  for (; first + kRows <= end; first += kRows) prefetcher = multiply_tile<kRows>(product, first, rows, prefetcher);
+  if constexpr (kRows > 1) multiply_tiles<kRows - 1>(product, first, end, rows, prefetcher);
 }
 
-// Computes the rows [first, end).
-template <typename W>
+// Computes the rows [first, end), of which there are at most kMostRows.
+template <typename W, int kMostRows = Workspace::kRows>
 HWY_INLINE void multiply_panel(const PanelProduct<W>& product, int first, int end) {
-  const bool is_lone = end - first <= kLoneTileRows<W>;
-  const uintptr_t step = ceil_div(16 * product.next_word_bytes, is_lone ? 1 : ceil_div(end - first, kTileRows));
-  const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(product.next), step};
-  if (is_lone) return multiply_tiles<kLoneTileRows<W>>(product, first, end, prefetcher);
-  multiply_tiles<kTileRows>(product, first, end, prefetcher);
+  const int rows = end - first;
+  const Prefetcher prefetcher(product.next);
+  if (rows <= kLoneTileRows<W>) {
+    return multiply_tiles<std::min(kLoneTileRows<W>, kMostRows)>(product, first, end, rows, prefetcher);
+  }
+  multiply_tiles<std::min(kTileRows, kMostRows)>(product, first, end, rows, prefetcher);
 }
 
 }  // namespace headrace::cpu::HWY_NAMESPACE

@@ -10,7 +10,11 @@ namespace headrace::cpu {
 // Each output is then summed in one order, whatever else is in the batch.
 inline constexpr int kPanelWidth = 64;
 
-// Where a panel with `width` outputs keeps the weight of an input and an output.
+// A panel's outputs are read in strips, whose words for one input fill a cache line.
+inline constexpr int kStripWidth = 16;
+inline constexpr int kStrips = kPanelWidth / kStripWidth;
+
+// Where a panel or a strip with `width` outputs side by side keeps the weight of an input and an output.
 template <typename T>
 constexpr int panel_index(int input, int output, int width = kPanelWidth) {
   constexpr int kGroup = sizeof(T) == 2 ? 2 : 1;
@@ -37,7 +41,6 @@ struct alignas(64) Workspace {
   float scales[kPanelWidth];
   float sums[kRows * kMaxHeadSize];
   float scores[kRows * kPanelWidth];
-  float probabilities[kRows * kPanelWidth];
 };
 
 }  // namespace headrace::cpu

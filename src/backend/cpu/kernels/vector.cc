@@ -32,11 +32,11 @@ void rms_norm(const float* x, std::span<const float> weight, float epsilon, floa
           [factor](Vector a, Vector b) HWY_ATTR { return hn::Mul(hn::Mul(a, splat(factor)), b); });
 }
 
-void apply_silu_gate(std::span<float> x, const float* gate) {
+HWY_FLATTEN void apply_silu_gate(std::span<float> x, const float* gate) {
   combine(x.data(), gate, x.size(), x.data(), [](Vector a, Vector b) HWY_ATTR { return hn::Mul(a, silu(b)); });
 }
 
-void apply_sigmoid_gate(std::span<float> x, const float* gate) {
+HWY_FLATTEN void apply_sigmoid_gate(std::span<float> x, const float* gate) {
   combine(x.data(), gate, x.size(), x.data(), [](Vector a, Vector b) HWY_ATTR { return hn::Mul(a, sigmoid(b)); });
 }
 
@@ -70,8 +70,8 @@ void rotate(float* head, const float* rotation, int half) {
     const Vector second = hn::LoadN(Floats(), head + half + i, rest);
     const Vector cosine = hn::LoadN(Floats(), rotation + i, rest);
     const Vector sine = hn::LoadN(Floats(), rotation + half + i, rest);
-    hn::StoreN(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), Floats(), head + i, rest);
-    hn::StoreN(hn::MulAdd(first, sine, hn::Mul(second, cosine)), Floats(), head + half + i, rest);
+    store_some(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), head + i, rest);
+    store_some(hn::MulAdd(first, sine, hn::Mul(second, cosine)), head + half + i, rest);
   }
 }
 
@@ -94,7 +94,7 @@ double exponentiate(std::span<const float> x, float shift, float factor, float* 
     for (size_t i = first; i < std::min(first + kRun, x.size()); i += kLanes) {
       const Vector values = hn::LoadNOr(splat(-INFINITY), Floats(), &x[i], x.size() - i);
       const Vector powers = exponential(hn::Mul(hn::Sub(values, splat(shift)), splat(factor)));
-      hn::StoreN(powers, Floats(), out + i, x.size() - i);
+      store_some(powers, out + i, x.size() - i);
       sum = hn::Add(sum, powers);
     }
     total += hn::ReduceSum(Floats(), sum);
