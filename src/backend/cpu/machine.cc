@@ -29,7 +29,7 @@ std::vector<Path> cgroup_folders(const std::string& controller) {
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string id, controllers, group;
        getline(memberships, id, ':') && getline(memberships, controllers, ':') && getline(memberships, group);) {
-    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
+    if (!controllers.empty() && !("," + controllers + ",").contains("," + controller + ",")) continue;
     folders.push_back(Path("/sys/fs/cgroup") / (controllers.empty() ? "" : controller));
     for (const Path& part : Path(group).relative_path()) folders.push_back(folders.back() / part);
   }
