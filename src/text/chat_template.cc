@@ -70,7 +70,7 @@ Sources find_sources(const fs::path& folder) {
 
 ChatFamily find_family(const Sources& sources, const Tokenizer& tokenizer) {
   if (sources.standard) {
-    const bool has_sections = sources.standard->find("<|tool_calls_section_begin|>") != std::string::npos;
+    const bool has_sections = sources.standard->contains("<|tool_calls_section_begin|>");
     return has_sections ? ChatFamily::kKimiK2 : ChatFamily::kOther;
   }
   const auto has = [&](std::string_view text) { return tokenizer.find_added(text) != nullptr; };

@@ -19,9 +19,9 @@ void replay(const delta_rule::Ring& ring, int position, float* state) {
   ASSERT_TRUE(pending >= 0 && pending <= delta_rule::kRingTokens)
       << "a checkpoint at " << ring.position << " cannot serve position " << position;
   for (const delta_rule::Record& record : std::span(ring.records, pending)) {
-    for (int value = 0; value < kHeadSize; ++value) {
+    for (const float correction : record.correction) {
       for (int key = 0; key < kHeadSize; ++key, ++state) {
-        *state = *state * record.decay[key] + record.correction[value] * record.key[key];
+        *state = *state * record.decay[key] + correction * record.key[key];
       }
     }
     state -= kStateValues;

@@ -175,7 +175,7 @@ TEST(Pipeline, AConstraintThatThrowsFailsAlone) {
 }
 
 // The first mask leaves its sequence in debt for some 25 tokens. The fifth waits for `released`, if there is one.
-std::function<void()> slow_at_first(std::shared_future<void> released = {}) {
+std::function<void()> slow_at_first(const std::shared_future<void>& released = {}) {
   return [released, calls = std::make_shared<int>(0)] {
     if (++*calls == 1) std::this_thread::sleep_for(std::chrono::milliseconds(75));
     if (*calls == 5 && released.valid()) released.wait();

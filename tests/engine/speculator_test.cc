@@ -131,7 +131,8 @@ class Simulation {
         result.runs.emplace_back(Run{.verified = drafts.count, .guessed = row.guess.holds(anchor, lane.position)});
     do {
       result.drawn.push_back({.token = lane.text.at(++lane.position)});
-    } while (++run.count <= drafts.count && drafts.tokens[run.count - 1] == lane.text[lane.position]);
+      ++run.count;
+    } while (run.count <= drafts.count && drafts.tokens[run.count - 1] == lane.text[lane.position]);
 
     run.proposal.count = row.proposes;
     for (int place = 0; place < row.proposes; ++place) {
