@@ -6,9 +6,45 @@
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <type_traits>
+#include <utility>
 
 namespace headrace {
+namespace {
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::ranges::iota(row, 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t at = 1; at < row.size(); ++at) {
+      const size_t replaced = diagonal + (letter == to[at - 1] ? 0 : 1);
+      diagonal = std::exchange(row[at], std::min({replaced, row[at] + 1, row[at - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+// A line for each unknown flag that is close to one of the command's.
+std::string suggest_flags(const CLI::App& command) {
+  std::vector<std::string> known;
+  for (const CLI::Option* option : command.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  std::string lines;
+  for (const std::string& word : command.remaining()) {
+    const std::string typed = word.substr(0, word.find('='));
+    const auto distance = [&](std::string_view flag) { return edit_distance(typed, flag); };
+    const std::string closest = std::ranges::min(known, {}, distance);
+    if (typed.starts_with('-') && 3 * distance(closest) <= typed.size()) {
+      lines += fmt::format("\nFor {}, did you mean {}?", typed, closest);
+    }
+  }
+  return lines;
+}
+
+}  // namespace
 
 int parse_count(std::string_view flag, std::string_view text, int most) {
   static const Choices<double> kUnits{{"", 1}, {"k", 1e3}, {"K", 0x1p10}, {"m", 1e6}, {"M", 0x1p20}};
@@ -125,7 +161,8 @@ bool Flags::parse(std::vector<std::string> words) {
     state_->app->exit(request);
     return false;
   } catch (const CLI::ParseError& error) {
-    throw UsageError(error.what());
+    const std::vector<CLI::App*> chosen = state_->app->get_subcommands();
+    throw UsageError(error.what() + suggest_flags(chosen.empty() ? *state_->app : *chosen.front()));
   }
 }
 

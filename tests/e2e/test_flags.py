@@ -71,6 +71,19 @@ def test_a_bad_flag_is_refused_by_name(model, flags):
     assert flags.split()[0] in failure(model, *flags.split(), status=2)
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--max-model-lne 5", ["--max-model-len"]),
+        ("--max_num_seq=5 -port 1", ["--max-num-seqs", "--port"]),
+        ("--no-enable-prefix-cache", ["--no-enable-prefix-caching"]),
+        ("--water-wheel prot", []),
+    ],
+)
+def test_a_mistyped_flag_suggests_the_right_one(model, typed, meant):
+    assert re.findall(r"did you mean (\S+)\?", failure(model, *typed.split(), status=2)) == meant
+
+
 def test_a_bad_poison_is_refused(model):
     assert "HEADRACE_POISON" in failure(model, status=2, env={"HEADRACE_POISON": "yes"})
 
