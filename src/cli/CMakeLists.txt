@@ -9,7 +9,7 @@ headrace_library(chat
   PRIVATE headrace_bench spdlog::spdlog ${CMAKE_DL_LIBS})
 
 add_executable(headrace
-  command_line.cc config_file.cc draft_log.cc flags.cc foreign_flags.cc main.cc model_flags.cc plan.cc serve.cc
+  main.cc command_line.cc config_file.cc draft_log.cc flags.cc foreign_flags.cc model_flags.cc plan.cc serve.cc
   serve_flags.cc)
 target_link_libraries(headrace
   PRIVATE headrace_bench headrace_chat headrace_server CLI11::CLI11 spdlog::spdlog yaml-cpp::yaml-cpp)
