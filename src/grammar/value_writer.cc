@@ -157,10 +157,12 @@ Expression ValueWriter::members(const ObjectOption& record, const MemberForm& fo
   std::vector<Member> ordered = record.members;
   if (style_.required_first) std::ranges::stable_partition(ordered, &Member::required);
   for (const Member& member : std::views::reverse(ordered)) {
-    const Expression from_here = ebnf_.rule(fmt::format("{} {}", form.declared(member), later));
-    const auto or_else = [&](const Expression& skipped) { return member.required ? "" : " | " + skipped; };
-    first = ebnf_.rule(from_here + or_else(first));
-    later = ebnf_.rule(separated(from_here) + or_else(later));
+    const Expression from_here = ebnf_.rule(form.declared(member) + " " + later);
+    const auto or_else = [&](const Expression& taken, const Expression& skipped) {
+      return member.required ? taken : fmt::format("{} | {}", taken, skipped);
+    };
+    first = ebnf_.rule(or_else(from_here, first));
+    later = ebnf_.rule(or_else(separated(from_here), later));
   }
   return first;
 }
