@@ -49,6 +49,7 @@ int run_plan(ServerOptions options) {
   const Model model = shard(find_model(options, device).load(), {layout, layout.ranks() - 1});
   options.backend.max_num_batched_tokens = step_tokens(options, device);
   options.backend.max_drafts = plan_speculation(options.speculation, model).max_drafts;
+  options.backend.ranks_on_host = layout.ranks();  // CPU ranks divide the cores, and have scratch for each thread.
   print_memory(model, device, options.backend);
   if (layout.ranks() > 1) print_traffic(model, options.backend.max_num_seqs);
   return EXIT_SUCCESS;
