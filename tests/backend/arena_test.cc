@@ -90,7 +90,7 @@ TEST_F(Arena, ARefusalNamesTheSizesAndOnlyFlagsThatHelp) {
 TEST_F(Arena, Fp8IsAdvisedOnlyIfTheModelThenFits) {
   add_large_block(WeightFormat::kBFloat16);  // Of the 42 GiB that are needed, FP8 saves 16.
   EXPECT_THAT(refusal({}, gpu(27 * kGib)), HasSubstr("--quantization fp8"));
-  EXPECT_THAT(refusal({}, gpu(25 * kGib)), AllOf(Not(HasSubstr("fp8")), HasSubstr("more free memory")));
+  EXPECT_THAT(refusal({}, gpu(25 * kGib)), AllOf(Not(HasSubstr("fp8")), HasSubstr("more devices")));
 }
 
 TEST_F(Arena, FreshPagesAreThoseARowStartsOrOverwrites) {

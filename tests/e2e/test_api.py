@@ -124,7 +124,8 @@ def test_streamed_completions_equal_whole_ones(server):
         {"n": 2, "prompt": [PROMPT * 12, "水车"]},
     ):
         body = {"prompt": PROMPT, "seed": 5, "max_tokens": 12} | options
-        whole = server.post(COMPLETIONS, **body)
+        whole = server.post(COMPLETIONS, cache_salt=f"whole {list(options)}", **body)
+        body["cache_salt"] = f"streamed {list(options)}"  # Or its usage would count a hit.
         chunks = server.stream(COMPLETIONS, stream_options={"include_usage": True}, **body)
         assert joined_choices(chunks) == roughly(whole["choices"]), options
         assert [chunk["usage"] for chunk in chunks] == [None] * (len(chunks) - 1) + [whole["usage"]], options
