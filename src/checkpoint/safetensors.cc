@@ -10,6 +10,7 @@
 #include <span>
 #include <utility>
 
+#include "checkpoint/inside.h"
 #include "core/error.h"
 #include "core/json.h"
 
@@ -81,13 +82,6 @@ StoredTensor parse_tensor(const fs::path& path, const std::string& name, const S
   return {name, type_name, parse_dtype(type_name), *std::move(shape), data.data() + offsets->front()};
 }
 
-// A test of the name alone. Links may lead anywhere, as those of the Hugging Face cache do.
-bool stays_inside(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && !name.contains('\0') && path.is_relative() &&
-         std::ranges::none_of(path, [](const fs::path& part) { return part == ".."; });
-}
-
 std::vector<fs::path> read_index(const fs::path& path) {
   const SortedJson index = read_json_file(path);
   const auto map = index.find("weight_map");
@@ -99,7 +93,7 @@ std::vector<fs::path> read_index(const fs::path& path) {
   }
   std::vector<fs::path> shards;
   for (const std::string& name : names) {
-    if (!stays_inside(name)) refuse(path, fmt::format("the shard {:?} is not inside the model's folder", name));
+    if (!is_inside(name)) refuse(path, fmt::format("the shard {:?} is not inside the model's folder", name));
     shards.push_back(path.parent_path() / name);
   }
   return shards;

@@ -26,11 +26,6 @@ std::string folder_name(std::string_view model) {
 
 }  // namespace
 
-bool is_inside(std::string_view name) {
-  const fs::path path(name);
-  return !name.empty() && !name.contains('\0') && path.is_relative() && std::count(path.begin(), path.end(), "..") == 0;
-}
-
 bool is_hash(std::string_view text) {
   return (text.size() == 40 || text.size() == 64) && text.find_first_not_of("0123456789abcdef") == std::string::npos;
 }

@@ -14,9 +14,6 @@
 
 namespace headrace::hub {
 
-// Whether `name`, joined to a folder, stays inside it.
-bool is_inside(std::string_view name);
-
 // Whether `text` is a SHA-1 or SHA-256 in hexadecimal, as commits and blobs are named.
 bool is_hash(std::string_view text);
 

@@ -13,6 +13,7 @@
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/client.h"
 #include "checkpoint/hub/digest.h"
+#include "checkpoint/inside.h"
 #include "core/error.h"
 #include "core/json.h"
 
@@ -201,7 +202,7 @@ std::filesystem::path resolve_model(const std::string& model, const ResolveOptio
   if (!hub::is_model_id(model)) {
     throw SetupError(fmt::format("{} is neither a folder nor a Hugging Face id such as Qwen/Qwen3-0.6B", model));
   }
-  if (!hub::is_inside(options.revision)) throw SetupError(fmt::format("\"{}\" is not a revision", options.revision));
+  if (!is_inside(options.revision)) throw SetupError(fmt::format("\"{}\" is not a revision", options.revision));
   return hub::resolve_id(model, options);
 } catch (const std::filesystem::filesystem_error& error) {
   throw SetupError(fmt::format("cannot use {}: {}", error.path1().string(), error.code().message()));
