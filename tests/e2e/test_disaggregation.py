@@ -401,8 +401,10 @@ def test_between_layouts(tiny_checkpoint, tmp_path, monkeypatch, name, precision
         shorter, longer = (travelled_bytes(prefill, decode, length) for length in (7, 8))
         assert longer - shorter == CACHED_VALUES[name] * (4 if precision == "fp32" else 2)
 
-        if (name, precision) == ("eagle3_speculators", "fp32"):
-            assert acceptances(Proxy(prefill, decode), decode, "imported") == acceptances(decode, decode, "computed")
+        if name in DRAFTERS and precision == "fp32":
+            imported = acceptances(Proxy(prefill, decode), decode, "imported")
+            assert imported == acceptances(decode, decode, "computed")
+            assert imported[-1] > 0
         wait_until_released(prefill, decode)
     title = f"{name} {prefill_layout} to {decode_layout}"
     assert not disagreements(Oracle(folder, "cpu"), precision, {"imported": traces}, title)
